@@ -1,0 +1,1 @@
+"""Publishes a Kubernetes cluster to Consul and declares its load balancers."""
