@@ -1,0 +1,5 @@
+"""The Pulumi program: one stack for each cluster."""
+
+from exporter.declare.program import main
+
+main()

@@ -1,0 +1,1 @@
+"""Reading Consul. Only Pulumi writes to it, apart from `prune` and leader election."""

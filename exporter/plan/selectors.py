@@ -1,0 +1,83 @@
+"""Kubernetes label selectors, in the syntax of `kubectl get -l`."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+
+_NAME = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
+_DOMAIN_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+_KEY = re.compile(rf"((?=[^/]{{1,253}}/){_DOMAIN_LABEL}(\.{_DOMAIN_LABEL})*/)?{_NAME}")
+_VALUE = re.compile(rf"({_NAME})?")
+_WORD = r"[^\s,=!<>()]"
+_REQUIREMENT = re.compile(
+    rf"\s*(?:!\s*(?P<absent>{_WORD}+)|(?P<key>{_WORD}+)"
+    rf"(?:\s*(?P<operator>==|!=|=|<|>)\s*(?P<value>{_WORD}*)|\s+(?P<set>in|notin)\s*\((?P<values>[^()]*)\))?)"
+    r"\s*(?P<end>,|\Z)"
+)
+_INTEGER = re.compile(r"[-+]?[0-9]{1,19}")
+
+
+@dataclass(frozen=True)
+class Requirement:
+    key: str
+    operator: str  # in, notin, exists, absent, < or >
+    values: frozenset[str] = frozenset()
+
+    def matches(self, labels: Mapping[str, str]) -> bool:
+        value = labels.get(self.key)
+        if value is None:
+            return self.operator in ("notin", "absent")
+        if self.operator in ("<", ">"):
+            if not _INTEGER.fullmatch(value):
+                return False
+            (limit,) = map(int, self.values)
+            return int(value) < limit if self.operator == "<" else int(value) > limit
+        if self.operator in ("in", "notin"):
+            return (value in self.values) == (self.operator == "in")
+        return self.operator == "exists"
+
+
+@dataclass(frozen=True)
+class Selector:
+    requirements: tuple[Requirement, ...]
+
+    def matches(self, labels: Mapping[str, str]) -> bool:
+        return all(requirement.matches(labels) for requirement in self.requirements)
+
+
+@lru_cache(maxsize=1024)
+def parse_selector(text: str) -> Selector:
+    """Raises ValueError for what Kubernetes would refuse. The empty selector matches everything."""
+    requirements = []
+    position, more = 0, bool(text.strip())
+    while more:
+        found = _REQUIREMENT.match(text, position)
+        if not found:
+            rest = text[position:].strip()
+            raise ValueError(
+                f"the selector breaks at {repr(rest[:60]) if rest else 'its end'}; "
+                "write terms such as role=edge, zone in (a,b) or !spot, joined by commas"
+            )
+        requirements.append(_requirement(found))
+        position, more = found.end(), bool(found["end"])
+    return Selector(tuple(requirements))
+
+
+def _requirement(found: re.Match[str]) -> Requirement:
+    key = found["absent"] or found["key"]
+    if not _KEY.fullmatch(key):
+        raise ValueError(f"{key[:80]!r} is not a label name; write one such as role or example.net/role")
+    if found["set"]:
+        operator, values = found["set"], [value.strip() for value in found["values"].split(",")]
+    elif found["operator"]:
+        operator = {"=": "in", "==": "in", "!=": "notin"}.get(found["operator"], found["operator"])
+        values = [found["value"]]
+    else:
+        operator, values = "absent" if found["absent"] else "exists", []
+    for value in values:
+        if not _VALUE.fullmatch(value):
+            raise ValueError(f"{value[:80]!r} is not a label value; use up to 63 letters, digits, '-', '_' and '.'")
+        if operator in ("<", ">") and not _INTEGER.fullmatch(value):
+            raise ValueError(f"{value!r} is not an integer, which {operator} needs")
+    return Requirement(key, operator, frozenset(values))
