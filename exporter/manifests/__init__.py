@@ -1,0 +1,1 @@
+"""Kubernetes objects from files, as the API server would return them."""

@@ -1,0 +1,147 @@
+"""Reads manifests. A mistake is an error and never an empty list, since an empty list deletes routes."""
+
+import sys
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from exporter.errors import ExporterError
+from exporter.manifests.check import check_object, is_unrelated_config_map, refuse
+from exporter.manifests.documents import Document, load_documents
+from exporter.manifests.files import File, find_files
+from exporter.manifests.model import API_VERSIONS, KINDS, Body, Manifest, object_id
+from exporter.manifests.objects import Found, Mistake, find_objects
+from exporter.manifests.schema import DNS_LABEL
+from exporter.manifests.shapes import Report
+from exporter.manifests.text import read_stream, read_text
+
+__all__ = ["KINDS", "Manifest", "read_manifests"]
+
+STANDARD_INPUT = "<stdin>"
+_KUSTOMIZATIONS = ("kustomization.yaml", "kustomization.yml", "kustomization")
+
+
+def read_manifests(
+    paths: Sequence[str],
+    *,
+    namespace: str = "default",
+    kinds: Collection[str] = KINDS,
+    base: Path | None = None,
+    allow_empty: bool = False,
+) -> list[Manifest]:
+    """The objects of `kinds` in files, folders and `-` (standard input), in the order met.
+
+    Relative paths start at `base`. Raises ExporterError with every problem found.
+    """
+    report = Report()
+    DNS_LABEL(namespace, ("namespace",), report)
+    refuse([str(problem) for problem in report.problems])
+    reader = _Reader(namespace, kinds, allow_empty)
+    for path in dict.fromkeys(paths):
+        try:
+            if path == "-":
+                reader.read_standard_input()
+            else:
+                reader.read_path(path, base)
+        except ExporterError as error:
+            reader.problems += error.problems
+    refuse(reader.problems)
+    if not reader.saw_object and not allow_empty:
+        refuse([f"{', '.join(paths) or 'manifests'}: holds no Kubernetes objects; check the command that wrote it"])
+    return list(reader.manifests.values())
+
+
+class _Reader:
+    def __init__(self, namespace: str, kinds: Collection[str], allow_empty: bool) -> None:
+        self.namespace = namespace
+        self.kinds = kinds
+        self.allow_empty = allow_empty
+        self.manifests: dict[str, Manifest] = {}
+        self.problems: list[str] = []
+        self.has_content: dict[tuple[int, int], bool] = {}
+        self.saw_object = False
+
+    def read_standard_input(self) -> None:
+        if sys.stdin is None or sys.stdin.isatty():
+            raise ExporterError(f"{STANDARD_INPUT}: nothing is piped in; pipe manifests to this command or name a path")
+        text = read_stream(sys.stdin.buffer, STANDARD_INPUT)
+        if not self.read_documents(text, STANDARD_INPUT) and not self.allow_empty:
+            raise ExporterError(f"{STANDARD_INPUT}: holds no Kubernetes objects; check the command that feeds it")
+
+    def read_path(self, path: str, base: Path | None) -> None:
+        files = find_files(path, base)
+        for file in files:
+            if file.identity not in self.has_content:
+                self.has_content[file.identity] = self.read_file(file)
+        if not self.allow_empty and not any(self.has_content[file.identity] for file in files):
+            raise ExporterError(f"{path}: {_why_empty(files, path)}")
+
+    def read_file(self, file: File) -> bool:
+        try:
+            text = read_text(file.path, file.name)
+            return self.read_documents(text, file.name, file.path.name.lower() in _KUSTOMIZATIONS)
+        except ExporterError as error:
+            self.problems += error.problems
+            return True
+
+    def read_documents(self, text: str, file: str, is_kustomization: bool = False) -> bool:
+        """Returns whether the text held anything: an object, an empty list or a mistake."""
+        has_content = False
+        for document in load_documents(text, file):
+            if document.value == {} or (is_kustomization and _has_no_type(document)):
+                continue
+            for entry in find_objects(document, self.kinds):
+                has_content = True
+                if isinstance(entry, Mistake):
+                    self.problems.append(f"{file}:{entry.line}: {entry.message}")
+                elif isinstance(entry, Found):
+                    self.saw_object = True
+                    if entry.kind in self.kinds and API_VERSIONS[entry.kind] == entry.api_version:
+                        self.read_object(entry, document, file)
+        return has_content
+
+    def read_object(self, found: Found, document: Document, file: str) -> None:
+        written = _with_identity(found, self.namespace)
+        body, problems = check_object(written)
+        if problems and _is_bystander(written) and all(problem.path == ("metadata", "name") for problem in problems):
+            return
+        for problem in problems:
+            line = document.line_of(found.value, problem.path, found.line)
+            self.problems.append(f"{file}:{line}: {object_id(written)}: {problem}")
+        if problems:
+            return
+        manifest = Manifest(body, file, found.line, written)
+        first = self.manifests.setdefault(manifest.id, manifest)
+        if first.body != body and not (is_unrelated_config_map(first.body) and is_unrelated_config_map(body)):
+            self.problems.append(
+                f"{manifest.place}: {manifest.id} is also at {first.place}, and the two differ; keep one of them"
+            )
+
+
+def _has_no_type(document: Document) -> bool:
+    return isinstance(document.value, dict) and document.value.get("kind") in (None, "Kustomization", "Component")
+
+
+def _with_identity(found: Found, namespace: str) -> Body:
+    written = {**found.value, "apiVersion": found.api_version, "kind": found.kind}
+    if isinstance(written.get("metadata"), dict):
+        metadata = written["metadata"] = dict(written["metadata"])
+        if found.kind == "Node":
+            metadata.pop("namespace", None)
+        elif metadata.get("namespace") in (None, ""):
+            metadata["namespace"] = namespace
+    return written
+
+
+def _is_bystander(written: Body) -> bool:
+    """Whether the object can be skipped for want of a name, as a test Pod with a generateName can."""
+    return is_unrelated_config_map(written) or written["kind"] == "Pod"
+
+
+def _why_empty(files: list[File], path: str) -> str:
+    if not files:
+        return "this folder has no .yaml, .yml or .json files; check the path"
+    if any(file.path.name.lower() in _KUSTOMIZATIONS for file in files):
+        return "holds a kustomization but no objects; pass the output of `kustomize build`"
+    if files[0].name == path and files[0].path.stat().st_size == 0:
+        return "the file is empty (0 bytes); check the command that wrote it"
+    return "holds no Kubernetes objects, only comments or empty documents; check the command that wrote it"
