@@ -133,6 +133,7 @@ class Settings(_Section):
     max_delete_percent: Annotated[float, BeforeValidator(_no_boolean), Field(ge=0, le=100)] = 30
     approve: Annotated[tuple[Digest, ...], BeforeValidator(lambda value: _split_digests(value))] = ()
     balancers: dict[BalancerName, Balancer] = {}
+    other_classes: Annotated[tuple[Text, ...], _one_or_many] = ()
     pools: dict[str, Ranges] = {}
     weight: Annotated[Number, Field(ge=0, le=10000)] = 100
     config_map_label: Annotated[Selector, Field(min_length=1)] = "app=loadbalancer"
@@ -203,7 +204,8 @@ def _describe(error: ErrorDetails) -> str:
     path = [part for part in error["loc"] if part != "[key]"]
     place = "exporter:" + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)[1:]
     if error["type"] == "extra_forbidden":
-        section = {1: Settings, 3: Balancer, 4: InCluster}[len(path)]
+        sections: dict[int, type[_Section]] = {1: Settings, 3: Balancer, 4: InCluster}
+        section = sections[len(path)]
         return f"{place}: unknown setting{suggestion(str(path[-1]), [to_camel(name) for name in section.model_fields])}"
     if error["type"] == "missing":
         return f"{place} is required; add it to the stack's config"

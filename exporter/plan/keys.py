@@ -68,3 +68,8 @@ def key_problem(key: str) -> str | None:
     if not unicodedata.is_normalized("NFC", key):
         return "it is not in Unicode's composed form (NFC)"
     return None
+
+
+def size_problem(value: str) -> str | None:
+    size = len(value.encode())
+    return f"is {size} bytes, over Consul's limit of {MAX_VALUE_BYTES} (512 KiB)" if size > MAX_VALUE_BYTES else None

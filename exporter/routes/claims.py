@@ -45,7 +45,10 @@ def rule_claim(route: Route, listener: Listener, rule: Rule, cluster: str, confi
         "default": f"the default backend of {host}",
         "fallback": "the balancer's default backend",
     }[rule.match]
-    return Claim(f"{what} on {socket_text(*config.endpoint_of(listener))}", identity(route, cluster))
+    address, port = config.endpoint_of(listener)
+    # One claim covers the standard HTTP and HTTPS ports, or a second tenant could take a host's other half.
+    where = socket_text(address, port) if listener.port else address
+    return Claim(f"{what} on {where}", identity(route, cluster))
 
 
 def route_claims(route: Route, cluster: str, config: BalancerConfig) -> list[Claim]:

@@ -23,6 +23,14 @@ def canonical_address(text: str) -> str:
     return str(ipaddress.ip_address(text))
 
 
+def is_address(text: str) -> bool:
+    try:
+        canonical_address(text)
+    except ValueError:
+        return False
+    return True
+
+
 def canonical_network(text: str) -> str:
     if "%" in text:
         raise ValueError(f"{text!r} has a zone, which a balancer cannot use")

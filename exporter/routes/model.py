@@ -66,6 +66,7 @@ class Backend(_Model):
     pods: bool = False  # the endpoints are pods
     tls: bool = False
     sni: Host | None = None
+    http2: bool = False  # the servers speak HTTP/2: by prior knowledge, or by ALPN with `tls`
     proxy_protocol: bool = False
     affinity: Seconds | None = None  # how long a client address stays with its server
     check: HealthCheck = HealthCheck()

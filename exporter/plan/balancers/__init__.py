@@ -1,0 +1,1 @@
+"""Turns Services, Ingresses and ConfigMaps into routes."""

@@ -1,0 +1,28 @@
+"""A broken object's last good route, kept from sending its traffic to another tenant."""
+
+from exporter.plan.balancers.endpoints import pod_endpoints
+from exporter.plan.findings import Findings
+from exporter.plan.objects import Snapshot
+from exporter.routes.model import Backend, Route
+
+
+def refreshed(route: Route, owner: str, snapshot: Snapshot, findings: Findings) -> Route | None:
+    """None once every node port of the route belongs to someone else."""
+    backends, lost = {}, 0
+    for name, backend in route.backends.items():
+        holder = snapshot.node_port_holders.get(backend.node_port or 0)
+        if holder and holder.ref != backend.service:
+            findings.warn(
+                owner, f"its last good route gives up node port {backend.node_port}: {holder.owner} has it now"
+            )
+            backends[name] = Backend(service=backend.service, service_port=backend.service_port)
+            lost += 1
+        else:
+            backends[name] = _with_current_pods(backend, snapshot) if backend.pods else backend
+    return None if lost and lost == len(backends) else route.model_copy(update={"backends": backends})
+
+
+def _with_current_pods(backend: Backend, snapshot: Snapshot) -> Backend:
+    service = snapshot.services.get(backend.service)
+    port = service.find_port(backend.service_port) if service else None
+    return backend.model_copy(update={"endpoints": pod_endpoints(service, port, snapshot) if service and port else ()})

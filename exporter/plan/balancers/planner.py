@@ -1,0 +1,115 @@
+"""Plans every key under `balancers/`."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from exporter.plan.balancers.context import Context
+from exporter.plan.balancers.drafting import draft_routes
+from exporter.plan.balancers.feedback import plan_feedback
+from exporter.plan.balancers.groups import Groups, group_name
+from exporter.plan.balancers.holding import refreshed
+from exporter.plan.balancers.leases import Leases, overlapping_pools
+from exporter.plan.balancers.placing import Placer
+from exporter.plan.findings import Findings
+from exporter.plan.go_json import without_decomposed
+from exporter.plan.keys import cluster_owner, size_problem
+from exporter.plan.objects import Ingress
+from exporter.plan.published import Entry, owned
+from exporter.plan.result import ServedRoute, Status, Verdict, WriteBack
+from exporter.routes.claims import route_claims
+from exporter.routes.keys import config_key
+from exporter.routes.model import encode
+
+
+@dataclass(frozen=True)
+class Balancing:
+    entries: dict[str, Entry]
+    owners: dict[str, str]  # of published routes
+    routes: list[ServedRoute]
+    statuses: list[Status]
+    write_backs: list[WriteBack]
+    verdicts: list[Verdict]
+    approvals: set[str]  # the digests that were used
+    findings: Findings
+
+
+def plan_balancers(context: Context, staying: Collection[str] = ()) -> Balancing:
+    """`staying` are published keys that a guard keeps although nothing asks for them."""
+    findings = Findings()
+    groups = {name: Groups(context, name, findings) for name in context.configs}
+    drafted = draft_routes(context, groups, findings)
+    leases = Leases(context, findings)
+    for target, choice in drafted.claimed:
+        if choice.balancer and not choice.as_exported and not isinstance(target, Ingress):
+            leases.restore(target, choice.balancer)
+    routes, held = Placer(context, leases, findings).place(drafted.drafts, drafted.broken, staying)
+
+    entries: dict[str, Entry] = {}
+    for owner in held - leases.revoked:
+        for stored in context.own_routes.get(owner, ()):
+            if stored.balancer not in context.configs:
+                continue
+            if stored.route is None:
+                # The agents still serve its last good form, and would drop that if the key went.
+                entries[stored.key] = owned(context.published.entries[stored.key].value, owner, held=True)
+            elif route := refreshed(stored.route, owner, context.snapshot, findings):
+                routes.append(ServedRoute(stored.balancer, stored.key, owner, route, held=True))
+    routes.sort(key=lambda each: each.key)
+    entries |= _storable(_documents(context, routes, groups), context, findings)
+    if context.settings.weight == 0:
+        _warn_of_undrainable(context, routes, findings)
+    statuses, write_backs = plan_feedback(context, drafted.claimed, routes, leases.restored, findings)
+    owners = {stored.key: owner for owner, found in context.own_routes.items() for stored in found}
+    verdicts = list(overlapping_pools(context))
+    return Balancing(entries, owners, routes, statuses, write_backs, verdicts, leases.approvals, findings)
+
+
+def _documents(
+    context: Context, routes: Sequence[ServedRoute], groups: Mapping[str, Groups]
+) -> Iterator[tuple[str, Entry]]:
+    settings = context.settings
+    cluster = cluster_owner(settings.cluster_id)
+    for name, config in context.configs.items():
+        yield config_key(settings.kv_prefix, name, settings.cluster_id), owned(encode(config), cluster)
+    used = {(name, group_name("", ready_only=False)) for name in groups}
+    for each in routes:
+        owner = cluster if each.route.kind == "Default" else each.owner
+        yield each.key, owned(without_decomposed(encode(each.route)), owner, each.held)
+        used |= {(each.balancer, backend.group) for backend in each.route.backends.values() if backend.group}
+    for balancer, name in used:
+        key = groups[balancer].key(name)
+        if group := groups[balancer].get(name):
+            yield key, owned(encode(group), cluster)
+        elif last := context.published.entries.get(key):
+            yield key, owned(last.value, cluster, held=True)
+
+
+def _storable(documents: Iterator[tuple[str, Entry]], context: Context, findings: Findings) -> dict[str, Entry]:
+    entries = {}
+    for key, entry in documents:
+        if problem := size_problem(entry.value):
+            findings.error(entry.owner, f"the value of {key} {problem}; select fewer nodes or pods")
+            # Old node addresses are harmless, but old pod addresses may be another tenant's by now.
+            if (last := context.published.entries.get(key)) and not entry.held:
+                entries[key] = owned(last.value, entry.owner, held=True)
+        else:
+            entries[key] = entry
+    return entries
+
+
+def _warn_of_undrainable(context: Context, routes: Sequence[ServedRoute], findings: Findings) -> None:
+    served_elsewhere = {
+        claim
+        for stored in context.stored_routes
+        if stored.cluster != context.settings.cluster_id and stored.route
+        if (config := context.config_of(stored)) and config.weight
+        for claim in route_claims(stored.route, stored.cluster, config)
+    }
+    for each in routes:
+        claims = route_claims(each.route, context.settings.cluster_id, context.configs[each.balancer])
+        if not served_elsewhere.issuperset(claims):
+            findings.warn(
+                each.owner,
+                f"weight is 0, but no other cluster can serve its route on balancer {each.balancer}, so its traffic "
+                "still comes here; share it from another cluster before taking this one down",
+            )

@@ -1,0 +1,118 @@
+"""Settles who gets a key, host, port or address that several objects ask for.
+
+The incumbent keeps what it still asks for, and everything if it is broken. Among newcomers the first bid wins.
+A loser is broken: it keeps what it had, which can in turn defeat a newcomer.
+"""
+
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from exporter.routes.claims import Claim
+
+
+@dataclass(frozen=True)
+class Bid:
+    owner: str
+    needs: Sequence[Claim]  # all or nothing
+    any_of: Sequence[Claim] = ()  # each by itself, but at least one
+    extras: Sequence[Claim] = ()  # each by itself
+
+
+@dataclass(frozen=True)
+class Clash:
+    resource: str
+    holder: str
+
+
+class Ledger:
+    """Who holds each resource, on what terms."""
+
+    def __init__(self, holdings: Iterable[tuple[str, Claim]] = ()) -> None:
+        self._holders: dict[str, dict[Hashable, list[str]]] = {}
+        for holder, claim in holdings:
+            self.grant(holder, claim)
+
+    def __contains__(self, resource: str) -> bool:
+        return resource in self._holders
+
+    def grant(self, holder: str, claim: Claim) -> None:
+        self._holders.setdefault(claim.resource, {}).setdefault(claim.terms, []).append(holder)
+
+    def clash(self, asker: str, claim: Claim) -> Clash | None:
+        for terms, holders in self._holders.get(claim.resource, {}).items():
+            if terms != claim.terms and (other := next((each for each in holders if each != asker), None)):
+                return Clash(claim.resource, other)
+        return None
+
+
+@dataclass
+class Outcome:
+    ledger: Ledger
+    losers: dict[str, Clash]
+    denied: dict[str, dict[Claim, Clash]] = field(default_factory=dict)  # the parts that a winner did not get
+
+
+def settle(
+    bids: Sequence[Bid],
+    incumbents: Mapping[str, Sequence[Claim]],
+    broken: Collection[str],
+    elsewhere: Ledger | None = None,
+) -> Outcome:
+    """`bids` come the oldest first. `elsewhere` holds other clusters' claims, which stop only newcomers."""
+    known_losers: dict[str, Clash] = {}
+    while True:
+        outcome, upset = _round(bids, incumbents, broken, elsewhere or Ledger(), known_losers)
+        if not upset:
+            return outcome
+        known_losers |= upset
+
+
+def _round(
+    bids: Sequence[Bid],
+    incumbents: Mapping[str, Sequence[Claim]],
+    broken: Collection[str],
+    elsewhere: Ledger,
+    known_losers: Mapping[str, Clash],
+) -> tuple[Outcome, dict[str, Clash]]:
+    """Also returns the losers whose old holdings had already been given away: the round must be run again."""
+    ledger = Ledger((owner, claim) for owner in sorted({*broken, *known_losers}) for claim in incumbents.get(owner, ()))
+    bids = [bid for bid in bids if bid.owner not in known_losers]
+    kept = _seat_incumbents(bids, incumbents, ledger)
+    outcome, upset = Outcome(ledger, dict(known_losers)), {}
+    for bid in bids:
+        asked = [claim for claim in (*bid.needs, *bid.any_of, *bid.extras) if (bid.owner, claim) not in kept]
+        clashes = {
+            claim: clash
+            for claim in asked
+            if (clash := ledger.clash(bid.owner, claim) or elsewhere.clash(bid.owner, claim))
+        }
+        fatal = [clashes[claim] for claim in bid.needs if claim in clashes]
+        if bid.any_of and all(claim in clashes for claim in bid.any_of):
+            fatal.append(clashes[bid.any_of[0]])
+        if fatal:
+            outcome.losers[bid.owner] = fatal[0]
+            granted = incumbents.get(bid.owner, ())
+            if any(ledger.clash(bid.owner, claim) for claim in granted):
+                upset[bid.owner] = fatal[0]
+        else:
+            granted = [claim for claim in asked if claim not in clashes]
+            outcome.denied[bid.owner] = clashes
+        for claim in granted:
+            ledger.grant(bid.owner, claim)
+    return outcome, upset
+
+
+def _seat_incumbents(
+    bids: Sequence[Bid], incumbents: Mapping[str, Sequence[Claim]], ledger: Ledger
+) -> set[tuple[str, Claim]]:
+    """Unchanged claims first, then those on the same resource with new terms."""
+    kept = set()
+    for unchanged_only in (True, False):
+        for bid in bids:
+            had = dict(incumbents.get(bid.owner, ()))
+            for claim in (*bid.needs, *bid.any_of, *bid.extras) if had else ():
+                is_due = claim.resource in had and (had[claim.resource] == claim.terms) == unchanged_only
+                if is_due and not ledger.clash(bid.owner, claim):
+                    ledger.grant(bid.owner, claim)
+                    kept.add((bid.owner, claim))
+    return kept

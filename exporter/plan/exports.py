@@ -1,0 +1,151 @@
+"""Plans the keys under `services/`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from exporter.plan import annotations
+from exporter.plan.contest import Bid, settle
+from exporter.plan.findings import Broken, Findings, quoted
+from exporter.plan.go_json import without_decomposed
+from exporter.plan.key_template import parse_template
+from exporter.plan.keys import key_problem, service_key, size_problem
+from exporter.plan.objects import Service, Snapshot
+from exporter.plan.ownership import records_by_owner, stranger_on_port
+from exporter.plan.published import Entry, Published, owned
+from exporter.plan.record import Record, find_target
+from exporter.routes.claims import Claim
+from exporter.settings import Settings
+
+
+@dataclass(frozen=True)
+class Exports:
+    entries: dict[str, Entry]
+    records: list[Record]  # those written as their Services ask, the oldest Service first
+    held: set[str]  # Services that keep what they last published
+    owners: dict[str, str]  # of published keys
+
+
+@dataclass(frozen=True)
+class _Wish:
+    records: dict[str, Record]
+    values: dict[str, str]  # lacks the ports that are pending
+
+    @property
+    def pending(self) -> bool:
+        return len(self.values) < len(self.records)
+
+
+def plan_exports(settings: Settings, snapshot: Snapshot, published: Published, findings: Findings) -> Exports:
+    services = {each.owner: each for each in snapshot.services.values() if settings.covers(each.namespace)}
+    wishes: dict[str, _Wish] = {}
+    broken = set()
+    for owner, service in services.items():
+        findings.warn(owner, *annotations.misspellings(service.annotations))
+        try:
+            if wish := _wish(service, settings, snapshot, published, findings):
+                wishes[owner] = wish
+        except Broken as problem:
+            findings.error(owner, *problem.reasons)
+            broken.add(owner)
+
+    had = records_by_owner(settings, snapshot, published)
+    pending = {owner for owner, wish in wishes.items() if wish.pending}
+    outcome = settle(
+        [Bid(owner, [Claim(key, owner) for key in wish.records]) for owner, wish in wishes.items()],
+        {owner: [Claim(key, owner) for key in keys] for owner, keys in had.items()},
+        broken | pending,
+    )
+    for owner, clash in outcome.losers.items():
+        findings.error(
+            owner,
+            f"{owner} and {clash.holder} both give the key {clash.resource}, and {clash.holder} keeps it; "
+            "rename one, or give one an id-prefix",
+        )
+
+    held = broken | pending | set(outcome.losers)
+    entries: dict[str, Entry] = {}
+    for owner in held:
+        entries |= _last_good(services[owner], had.get(owner, {}), snapshot, findings)
+    records = []
+    for owner, wish in wishes.items():
+        for key, value in wish.values.items() if owner not in outcome.losers else ():
+            entries[key] = owned(value, owner)
+            records.append(wish.records[key])
+    return Exports(entries, records, held, {key: owner for owner, keys in had.items() for key in keys})
+
+
+def _wish(
+    service: Service, settings: Settings, snapshot: Snapshot, published: Published, findings: Findings
+) -> _Wish | None:
+    if not annotations.is_exported(service):
+        if annotations.boolean(service.annotations, annotations.EXPORTED, False):
+            findings.warn(
+                service.owner, f"it is annotated as exported, but its type is {service.type}; make it a NodePort"
+            )
+        return None
+    options = annotations.parse_options(service.annotations)
+    findings.warn(service.owner, *annotations.oddities(service.annotations, options))
+    wish = _Wish({}, {})
+    for port in service.ports:
+        record = Record(settings.cluster_id, service, port, find_target(service, port, snapshot, findings), options)
+        key = _key(record, settings, published)
+        if other := wish.records.get(key):
+            raise Broken(
+                f"its ports {other.port.label} and {port.label} both give the key {key}; "
+                "put {{ id }} or {{ .PortName }} in servicesKeyTemplate"
+            )
+        wish.records[key] = record
+        if record.node_port:
+            wish.values[key] = _value(record, findings)
+        elif record.target.service.allocates_node_ports:
+            findings.warn(
+                service.owner,
+                f"port {port.label} is pending: {record.target.service.ref} has no nodePort for it yet; "
+                "set one, or read the live cluster",
+            )
+        else:
+            raise Broken(
+                f"port {port.label} has no node port to publish; make {record.target.service.ref} a NodePort, "
+                "or remove its allocateLoadBalancerNodePorts: false"
+            )
+    return wish
+
+
+def _key(record: Record, settings: Settings, published: Published) -> str:
+    try:
+        rendered = parse_template(settings.services_key_template)(record.template_fields())
+    except ValueError as error:
+        raise Broken(f"servicesKeyTemplate cannot be applied to it: {error}") from None
+    key = service_key(settings.kv_prefix, settings.cluster_id, rendered)
+    problem = "this Consul refuses one of its characters" if key in published.refused_keys else key_problem(key)
+    if problem:
+        raise Broken(
+            f"the key {quoted(key)} cannot be stored: {problem}; "
+            "correct the id-prefix, or the annotations that servicesKeyTemplate uses"
+        )
+    return key
+
+
+def _value(record: Record, findings: Findings) -> str:
+    exact = record.value()
+    value = without_decomposed(exact)
+    if value != exact:
+        findings.warn(
+            record.service.owner,
+            "an annotation holds decomposed Unicode, so the record is written with \\u escapes: the same JSON as "
+            "kube-service-exporter's, in other bytes; save the text as NFC",
+        )
+    if problem := size_problem(value):
+        raise Broken(f"its record {problem}; shorten {annotations.CUSTOM_ATTRS}")
+    return value
+
+
+def _last_good(service: Service, had: Mapping[str, Entry], snapshot: Snapshot, findings: Findings) -> dict[str, Entry]:
+    kept = {}
+    for key, entry in had.items():
+        value = without_decomposed(entry.value)
+        if stranger := stranger_on_port(entry, service, snapshot):
+            findings.warn(service.owner, f"its last good key {key} is given up: {stranger.owner} now has its node port")
+        elif not key_problem(key) and not size_problem(value):
+            kept[key] = owned(value, service.owner, held=True)
+    return kept

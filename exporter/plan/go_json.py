@@ -1,0 +1,78 @@
+"""JSON as Go's encoding/json reads and writes it, so that our bytes equal kube-service-exporter's."""
+
+import json
+import math
+import re
+import unicodedata
+from decimal import Decimal
+from typing import Any, NoReturn
+
+MAX_DEPTH = 100
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_HTML_ESCAPES = {ord(character): f"\\u{ord(character):04x}" for character in "<>&\u2028\u2029"}
+
+
+def loads(text: str) -> Any:
+    """Every number becomes a float. Raises ValueError."""
+    try:
+        return _clean(json.loads(text, parse_int=_number, parse_float=_number, parse_constant=_refuse), 0)
+    except RecursionError:
+        _too_deep()
+
+
+def dumps(value: Any) -> str:
+    """Maps are sorted by key, as Go sorts them."""
+    if isinstance(value, str):
+        return json.dumps(value, ensure_ascii=False).translate(_HTML_ESCAPES)
+    if isinstance(value, float):
+        return _format_number(value)
+    if isinstance(value, dict):
+        return dumps_fields({key: value[key] for key in sorted(value)})
+    if isinstance(value, list):
+        return f"[{','.join(map(dumps, value))}]"
+    return json.dumps(value)
+
+
+def dumps_fields(fields: dict[str, Any]) -> str:
+    """A struct, whose fields keep their order."""
+    return "{" + ",".join(f"{dumps(name)}:{dumps(value)}" for name, value in fields.items()) + "}"
+
+
+def without_decomposed(document: str) -> str:
+    """The same JSON, escaped if need be: the Consul provider composes Unicode (NFC), which would alter it."""
+    if unicodedata.is_normalized("NFC", document):
+        return document
+    return "".join(character if character.isascii() else json.dumps(character)[1:-1] for character in document)
+
+
+def _number(text: str) -> float:
+    if math.isinf(number := float(text)):
+        raise ValueError(f"the number {text[:40]} is too large")
+    return number
+
+
+def _refuse(text: str) -> NoReturn:
+    raise ValueError(f"{text} is not a JSON value")
+
+
+def _too_deep() -> NoReturn:
+    raise ValueError(f"it nests more than {MAX_DEPTH} deep")
+
+
+def _clean(value: Any, depth: int) -> Any:
+    if depth > MAX_DEPTH:
+        _too_deep()
+    if isinstance(value, str):
+        return _SURROGATE.sub("\ufffd", value)
+    if isinstance(value, list):
+        return [_clean(item, depth + 1) for item in value]
+    if isinstance(value, dict):
+        return {_clean(key, depth): _clean(item, depth + 1) for key, item in value.items()}
+    return value
+
+
+def _format_number(number: float) -> str:
+    if number == 0 or 1e-6 <= abs(number) < 1e21:
+        return format(Decimal(repr(number)), "f").removesuffix(".0")
+    mantissa, _, exponent = repr(number).partition("e")
+    return f"{mantissa}e{int(exponent):+d}"

@@ -1,0 +1,111 @@
+"""The guards: changes that need a person's approval, each tied to a digest of exactly that change."""
+
+import hashlib
+import json
+import shlex
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from exporter.plan.keys import belongs_to_cluster, leader_key, marker_key
+from exporter.plan.marker import VERSION, Marker, markers
+from exporter.plan.objects import Snapshot
+from exporter.plan.published import Published, StackState
+from exporter.plan.result import Change, Verdict
+from exporter.settings import Settings
+
+FEW_OBJECTS = 3
+
+
+def digest(guard: str, *subject: Any) -> str:
+    return f"{guard}-{hashlib.sha256(json.dumps(subject).encode()).hexdigest()[:12]}"
+
+
+@dataclass(frozen=True)
+class Guards:
+    settings: Settings
+    stack: StackState
+    datacenter: str = ""
+
+    def verdict(
+        self,
+        guard: str,
+        action: Literal["stop", "stop-up", "hold"],
+        reason: str,
+        subject: Any,
+        keys: Sequence[str] = (),
+    ) -> Verdict:
+        code = digest(guard, self.settings.kv_prefix, self.settings.cluster_id, subject)
+        command = approval_command([code], self.stack)
+        return Verdict(guard, action, reason, tuple(keys), code, command, code in self.settings.approve)
+
+    def deletions(self, deletes: Sequence[Change], published_owners: Collection[str]) -> Iterator[Verdict]:
+        """Counts objects, not keys, so that a Service with many ports is one."""
+        going, total = len({change.owner for change in deletes}), len(published_owners)
+        limit = self.settings.max_delete_percent
+        if going == total >= 2:
+            measure = f"all {total} published objects"
+        elif going > FEW_OBJECTS and going * 100 > limit * total:
+            measure = f"{going} of {total} published objects ({going / total:.0%}, over maxDeletePercent {limit:g})"
+        else:
+            return
+        reason = f"{len(deletes)} keys of {measure} would be deleted. Nothing is deleted until that is approved."
+        subject = [(change.key, change.before) for change in deletes]
+        yield self.verdict("delete", "hold", reason, subject, [change.key for change in deletes])
+
+    def emptied_lists(self, emptied: Mapping[str, str]) -> Iterator[Verdict]:
+        """`emptied` holds the published value of each node list or group that would have no node left."""
+        if emptied:
+            count = "a published node list" if len(emptied) == 1 else f"{len(emptied)} published node lists"
+            reason = f"{count} would become empty. The nodes stay, and nothing is deleted, until that is approved."
+            yield self.verdict("nodes", "hold", reason, sorted(emptied.items()), sorted(emptied))
+
+    def identity(self, snapshot: Snapshot, published: Published) -> Iterator[Verdict]:
+        """Is this the stack and the cluster that published these keys, and the only one?"""
+        prefix, cluster_id = self.settings.kv_prefix, self.settings.cluster_id
+        found = markers(prefix, published)
+        yield from self._moved(found)
+        marker = found.get(cluster_id, Marker())
+        key = [marker_key(prefix, cluster_id)]
+        if marker.version > VERSION:
+            reason = f"a newer release published {cluster_id} in format {marker.version}. Upgrade service-exporter."
+            yield Verdict("format", "stop", reason, tuple(key))
+        if marker.stack and self.stack.name and marker.stack != self.stack.name:
+            reason = (
+                f"clusterId {cluster_id} is published by the stack {marker.stack}, and this is {self.stack.name}. "
+                "Give each stack its own clusterId."
+            )
+            yield self.verdict("stack", "stop", reason, [marker.stack, self.stack.name], key)
+        if marker.cluster_uid and snapshot.live and marker.cluster_uid != snapshot.cluster_uid:
+            here = snapshot.cluster_uid or "not readable (grant get on the namespace kube-system)"
+            reason = (
+                f"clusterId {cluster_id} was published from another cluster: its kube-system UID is "
+                f"{marker.cluster_uid}, and this one's is {here}. Check kubernetes:context and KUBECONFIG."
+            )
+            yield self.verdict("cluster", "stop", reason, [marker.cluster_uid, snapshot.cluster_uid], key)
+        if published.leader_locked:
+            reason = "kube-service-exporter still holds its leader lock, and would write the same keys. Stop it first."
+            yield self.verdict("leader", "stop-up", reason, None, [leader_key(prefix, cluster_id)])
+
+    def _moved(self, found: Mapping[str, Marker]) -> Iterator[Verdict]:
+        prefix, cluster_id = self.settings.kv_prefix, self.settings.cluster_id
+        now = {"clusterId": cluster_id, "kvPrefix": prefix, "datacenter": self.datacenter}
+        last = {name: self.stack.outputs.get(name, value) for name, value in now.items()}
+        if not self.stack.outputs and self.stack.name and cluster_id not in found:
+            ours = (other for other, marker in found.items() if marker.stack == self.stack.name)
+            last["clusterId"] = next(ours, cluster_id)
+        strays = sorted(key for key in self.stack.keys or () if not belongs_to_cluster(prefix, cluster_id, key))
+        if last != now:
+            changed = [f"{name} was {last[name]!r} and is now {now[name]!r}" for name in now if last[name] != now[name]]
+            reason = f"{', '.join(changed)}, which would move every key of this stack. Correct the stack's config."
+            yield self.verdict("move", "stop", reason, last)
+        elif strays:
+            reason = (
+                f"{len(strays)} keys in the stack's state are of another clusterId or kvPrefix. Check both settings."
+            )
+            yield self.verdict("move", "stop", reason, strays, strays)
+
+
+def approval_command(digests: Sequence[str], stack: StackState) -> str:
+    selection = f" --stack {shlex.quote(stack.name.rpartition('/')[2])}" if stack.name else ""
+    return f"EXPORTER_APPROVE={','.join(digests)} pulumi up{selection}"

@@ -1,0 +1,76 @@
+"""Whose a published record is, and whether it still points at that owner."""
+
+from collections.abc import Mapping
+
+from exporter.plan.annotations import INGRESS_PARTS, ingress_reference
+from exporter.plan.keys import is_service_key, owner_flags
+from exporter.plan.objects import Service, Snapshot
+from exporter.plan.published import Entry, Published, json_object
+from exporter.settings import Settings
+
+
+def records_by_owner(settings: Settings, snapshot: Snapshot, published: Published) -> dict[str, dict[str, Entry]]:
+    """This cluster's published records, for each Service that still exists."""
+    services = snapshot.services.values()
+    by_flags = {owner_flags(service.owner): service for service in services}
+    by_id: dict[str, Service] = {}
+    found: dict[str, dict[str, Entry]] = {}
+    for key, entry in published.entries.items():
+        if not is_service_key(settings.kv_prefix, settings.cluster_id, key):
+            continue
+        if entry.flags:
+            service = by_flags.get(entry.flags)
+        else:
+            by_id = by_id or _index_ids(snapshot)
+            service = _by_value(entry, snapshot) or _by_id(key, by_id)
+        if service:
+            found.setdefault(service.owner, {})[key] = entry
+    return found
+
+
+def stranger_on_port(entry: Entry, owner: Service, snapshot: Snapshot) -> Service | None:
+    """The unrelated Service that has since been given the node port in `owner`'s record."""
+    record = json_object(entry.value)
+    holder = _port_holder(record, snapshot)
+    if holder is None or holder is owner:
+        return None
+    return None if record.get("ingress_sni") and _is_ingress_of(holder, owner, snapshot) else holder
+
+
+def _is_ingress_of(holder: Service, owner: Service, snapshot: Snapshot) -> bool:
+    """The owner is broken, perhaps by a typo in one of the three annotations, so two of them are enough."""
+    namespace, name, port = (owner.annotations.get(part, "") for part in INGRESS_PARTS)
+    agreeing = (namespace == holder.namespace) + (name == holder.name) + bool(port and holder.port_named(port))
+    references = map(ingress_reference, snapshot.services.values())
+    return agreeing >= 2 or any(reference and reference[0] == holder.ref for reference in references)
+
+
+def _port_holder(record: Mapping[str, object], snapshot: Snapshot) -> Service | None:
+    port = record.get("port")
+    return snapshot.node_port_holders.get(port) if isinstance(port, int) else None
+
+
+def _by_value(entry: Entry, snapshot: Snapshot) -> Service | None:
+    record = json_object(entry.value)
+    if not record.get("ingress_sni"):
+        return _port_holder(record, snapshot)
+    # This node port is the ingress Service's. The SNI names the Service behind it.
+    match str(record["ingress_sni"]).split("."):
+        case [_, name, namespace, "local"]:
+            return snapshot.services.get(f"{namespace}/{name}")
+    return None
+
+
+def _index_ids(snapshot: Snapshot) -> dict[str, Service]:
+    youngest_first = reversed(snapshot.services.values())
+    return {f"{each.namespace}-{each.name}-{port.label}": each for each in youngest_first for port in each.ports}
+
+
+def _by_id(key: str, by_id: Mapping[str, Service]) -> Service | None:
+    """An id may begin with a prefix and the cluster, so the longest ending of a segment that is an id decides."""
+    for segment in key.split("/"):
+        words = segment.split("-")
+        for start in range(len(words)):
+            if service := by_id.get("-".join(words[start:])):
+                return service
+    return None

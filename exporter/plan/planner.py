@@ -1,0 +1,213 @@
+"""Puts the parts of a plan together, and passes it by the guards."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+from exporter.plan import takeover
+from exporter.plan.balancers.context import Context
+from exporter.plan.balancers.planner import Balancing, plan_balancers
+from exporter.plan.catalog import plan_catalog
+from exporter.plan.exports import plan_exports
+from exporter.plan.findings import Finding, Findings
+from exporter.plan.guards import Guards, approval_command
+from exporter.plan.keys import belongs_to_cluster, cluster_owner, marker_key, node_list_key, size_problem
+from exporter.plan.marker import Marker, markers
+from exporter.plan.nodes import EMPTY_LIST, plan_node_list, pretending_nodes
+from exporter.plan.objects import Snapshot
+from exporter.plan.published import Entry, Instance, Published, StackState, json_object, owned
+from exporter.plan.result import Change, Plan, Verdict
+from exporter.routes.keys import parse_key
+from exporter.settings import Settings
+
+_UNKNOWN_OWNER = "flags/"
+
+
+@dataclass(frozen=True)
+class Inputs:
+    settings: Settings
+    snapshot: Snapshot
+    published: Published
+    now: datetime
+    stack: StackState = StackState()  # noqa: RUF009
+    datacenter: str = ""
+
+
+def make_plan(inputs: Inputs) -> Plan:
+    settings, snapshot, published = inputs.settings, inputs.snapshot, inputs.published
+    findings = Findings()
+    guards = Guards(settings, inputs.stack, inputs.datacenter)
+    pretending = pretending_nodes(snapshot.nodes, inputs.now, findings)
+    node_list = plan_node_list(settings, snapshot, pretending, findings)
+    exports = plan_exports(settings, snapshot, published, findings)
+    instances = plan_catalog(settings, exports, node_list.nodes, published, findings)
+    context = Context(settings, snapshot, published, guards, pretending)
+    balancing = plan_balancers(context)
+
+    before = _published_by_this_cluster(inputs, exports.owners | balancing.owners)
+    common = exports.entries | _cluster_entries(inputs, node_list.value, findings)
+    entries = common | balancing.entries
+    unclaimed = sorted(before.keys() - entries.keys())
+    in_state = inputs.stack.keys or frozenset()
+    leftovers = [key for key in unclaimed if not before[key].flags and key not in in_state]
+    before = {key: before[key] for key in sorted(before.keys() - set(leftovers))}
+
+    emptied = _emptied_lists(settings, before, entries)
+    verdicts = [
+        *guards.identity(snapshot, published),
+        *balancing.verdicts,
+        *guards.emptied_lists(emptied),
+        *_guard_deletions(guards, before, entries, published.instances, instances),
+    ]
+    withheld: list[Change] = []
+    if holds := [verdict for verdict in verdicts if verdict.action == "hold" and not verdict.approved]:
+        kept_keys = (before.keys() - entries.keys()) | {key for hold in holds for key in hold.keys if key in emptied}
+        withheld = [change for change in _changes(before, entries) if change.key in kept_keys]
+        # Routes that stay keep their hosts and addresses, so the others are planned again around them.
+        balancing = plan_balancers(context, staying=kept_keys)
+        entries = common | balancing.entries
+        kept_keys |= before.keys() - entries.keys()
+        entries |= {key: replace(before[key], held=True) for key in kept_keys}
+        instances = {**published.instances, **instances}
+
+    entries = dict(sorted(entries.items()))
+    orphans = [key for key in before if key not in entries and key not in in_state and inputs.stack.keys is not None]
+    _report_unclaimed(settings, leftovers, orphans, findings)
+    return Plan(
+        settings=settings,
+        entries=entries,
+        changes=tuple(_changes({key: before[key] for key in before.keys() - set(orphans)}, entries)),
+        findings=_finish_findings(inputs, findings, balancing, verdicts),
+        verdicts=_with_joint_command(verdicts, balancing, inputs.stack),
+        instances=instances,
+        instance_changes=tuple(_changes(_as_entries(published.instances), _as_entries(instances))),
+        routes=tuple(balancing.routes),
+        statuses=tuple(balancing.statuses),
+        write_backs=tuple(balancing.write_backs),
+        nodes=node_list.choices,
+        takeover=takeover.compare(before, entries),
+        leftovers=tuple(leftovers),
+        orphans=tuple(orphans),
+        withheld=tuple(withheld),
+        expires=min(pretending.values(), default=None),
+    )
+
+
+def _published_by_this_cluster(inputs: Inputs, owners: Mapping[str, str]) -> dict[str, Entry]:
+    """Each key with its owner. The flags tell apart the owners that are gone."""
+    prefix, cluster_id = inputs.settings.kv_prefix, inputs.settings.cluster_id
+    return {
+        key: Entry(
+            entry.value,
+            entry.flags,
+            owners.get(key, f"{_UNKNOWN_OWNER}{entry.flags or key}")
+            if key in owners or key.startswith(f"{prefix}/services/")
+            else cluster_owner(cluster_id),
+        )
+        for key, entry in inputs.published.entries.items()
+        if belongs_to_cluster(prefix, cluster_id, key)
+    }
+
+
+def _cluster_entries(inputs: Inputs, node_list: str, findings: Findings) -> dict[str, Entry]:
+    prefix, cluster_id = inputs.settings.kv_prefix, inputs.settings.cluster_id
+    owner, nodes_key = cluster_owner(cluster_id), node_list_key(prefix, cluster_id)
+    stack = inputs.stack.name or markers(prefix, inputs.published).get(cluster_id, Marker()).stack
+    marker = Marker(stack=stack, cluster_uid=inputs.snapshot.cluster_uid, weight=inputs.settings.weight)
+    entries = {marker_key(prefix, cluster_id): owned(marker.value, owner)}
+    if inputs.snapshot.live and not marker.cluster_uid:
+        findings.warn(
+            owner, "a kubeconfig for the wrong cluster would go unnoticed; grant get on namespace kube-system"
+        )
+    if problem := size_problem(node_list):
+        findings.error(owner, f"the node list {problem}; narrow it with nodeSelectors")
+        if last := inputs.published.entries.get(nodes_key):
+            entries[nodes_key] = owned(last.value, owner, held=True)
+    else:
+        entries[nodes_key] = owned(node_list, owner)
+    return entries
+
+
+def _emptied_lists(settings: Settings, before: Mapping[str, Entry], after: Mapping[str, Entry]) -> dict[str, str]:
+    emptied = {}
+    for key in before.keys() & after.keys():
+        old, new = before[key].value, after[key].value
+        if old == new:
+            continue
+        if key == node_list_key(settings.kv_prefix, settings.cluster_id):
+            if new == EMPTY_LIST and old.startswith("[{"):
+                emptied[key] = old
+        elif parse_key(settings.kv_prefix, key) and json_object(old).get("nodes") and not json_object(new).get("nodes"):
+            emptied[key] = old
+    return emptied
+
+
+def _guard_deletions(
+    guards: Guards,
+    before: Mapping[str, Entry],
+    after: Mapping[str, Entry],
+    instances_before: Mapping[str, Instance],
+    instances_after: Mapping[str, Instance],
+) -> Iterator[Verdict]:
+    """Counts by flags, which are the same for all of an object's keys whether or not it still exists."""
+
+    def catalog(instances: Mapping[str, Instance]) -> dict[str, Entry]:
+        # Instances come and go with nodes. Only a name that loses them all is a deletion.
+        return {f"catalog/{each.name}": owned(str(each.port), each.owner) for _, each in sorted(instances.items())}
+
+    def identity(entry: Entry) -> str:
+        return str(entry.flags or owned("", entry.owner).flags)
+
+    cluster = cluster_owner(guards.settings.cluster_id)
+    counted = {key: entry for key, entry in {**before, **catalog(instances_before)}.items() if entry.owner != cluster}
+    going = sorted(counted.keys() - after.keys() - catalog(instances_after).keys())
+    deletes = [Change("delete", key, identity(counted[key]), counted[key].value, None) for key in going]
+    return guards.deletions(deletes, set(map(identity, counted.values())))
+
+
+def _as_entries(instances: Mapping[str, Instance]) -> dict[str, Entry]:
+    return {each.id: owned(f"{each.address} port {each.port}", each.owner) for each in instances.values()}
+
+
+def _changes(before: Mapping[str, Entry], after: Mapping[str, Entry]) -> Iterator[Change]:
+    for key in sorted(before.keys() | after.keys()):
+        old, new = before.get(key), after.get(key)
+        if old and not new:
+            yield Change("delete", key, "" if old.owner.startswith(_UNKNOWN_OWNER) else old.owner, old.value, None)
+        elif new and old != new:
+            yield Change("update" if old else "create", key, new.owner, old.value if old else None, new.value)
+
+
+def _report_unclaimed(settings: Settings, leftovers: list[str], orphans: list[str], findings: Findings) -> None:
+    for keys, what in (
+        (leftovers, "leftover (written by something else, and claimed by no object)"),
+        (orphans, "orphan (its object is gone, and the stack's state has lost it)"),
+    ):
+        if keys:
+            more = f" and {len(keys) - 5} more" if len(keys) > 5 else ""
+            findings.warn(
+                cluster_owner(settings.cluster_id),
+                f"{what}: {', '.join(keys[:5])}{more}; `service-exporter prune` lists and removes such keys",
+            )
+
+
+def _finish_findings(
+    inputs: Inputs, findings: Findings, balancing: Balancing, verdicts: list[Verdict]
+) -> tuple[Finding, ...]:
+    owner = cluster_owner(inputs.settings.cluster_id)
+    for unused in set(inputs.settings.approve) - {verdict.digest for verdict in verdicts} - balancing.approvals:
+        findings.warn(owner, f"the approval {unused} matches no change; remove it, or it may pass the same one later")
+    for verdict in verdicts:
+        if verdict.action == "stop-up" and not verdict.approved:
+            findings.warn(owner, verdict.reason)
+    sources = inputs.snapshot.sources
+    found = findings.found | balancing.findings.found
+    return tuple(sorted(Finding(f.severity, f.object, f.message, *sources.get(f.object, ("", 0))) for f in found))
+
+
+def _with_joint_command(verdicts: list[Verdict], balancing: Balancing, stack: StackState) -> tuple[Verdict, ...]:
+    """A command that approved one guard alone would only trip the next."""
+    command = approval_command(
+        [*(each.digest for each in verdicts if each.digest), *sorted(balancing.approvals)], stack
+    )
+    return tuple(replace(verdict, command=command) if verdict.digest else verdict for verdict in verdicts)
