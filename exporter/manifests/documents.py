@@ -50,10 +50,14 @@ def _with_remedy(error: ParseError, text: str) -> str:
     lines = text.split("\n", error.line)[: error.line]
     if _TEMPLATE_ACTION.search(lines[-1]) or _TEMPLATE_LINE.search("\n".join(lines)):
         return f"is a template, not a manifest; {RENDER_FIRST}"
+    if lines[-1].startswith("```"):
+        return "holds a Markdown code fence (```); remove it"
+    if any(line.lstrip().startswith("//") for line in lines):
+        return f"{message}; remove the // comments, which neither YAML nor JSON allows"
     if message.startswith("is not valid JSON"):
         return f"{message}; fix it, or save the file again if it was cut short"
     if "\t" in lines[-1]:
         return f"{message}; indent with spaces, not tabs"
-    if "\xa0" in lines[-1]:
+    if any("\xa0" in line for line in lines[-2:]):
         return f"{message}; replace the no-break spaces (U+00A0) with plain ones"
     return f"{message}; check the indentation and the quotes there"

@@ -113,13 +113,16 @@ def _mistake(found: Found, kinds: Collection[str]) -> str | None:
         return f"a {kind} holds only parts of objects; save them with `kubectl get -o yaml`"
     if "{{" in kind + api_version or "${" in kind + api_version:
         return f"is a template, not a manifest; {RENDER_FIRST}"
+    if not kind.isascii():
+        return f"kind is {show(kind)}, which has characters outside ASCII; type it again"
     if kind in kinds:
         if _RETIRED_VERSION.fullmatch(api_version) and API_VERSIONS[kind] != "v1":
             return None
         return f"{kind} has apiVersion {show(api_version)}; write {API_VERSIONS[kind]}"
     if kind.endswith("List") and _is_list(found):
         return None
-    if kind not in API_VERSIONS and (meant := nearest(kind, (*sorted(kinds), "List"))):
+    meant = None if kind in API_VERSIONS else nearest(kind, (*sorted(kinds), "List"))
+    if meant and ("." not in api_version or api_version == API_VERSIONS.get(meant)):
         return f"kind is {show(kind)}, which Kubernetes does not know; did you mean {meant}?"
     if api_version == "v1" and kind.lower() in ("svc", "cm", "po"):
         return f"kind is {show(kind)}, which is only kubectl's short name; write the kind in full"

@@ -100,7 +100,7 @@ class _Reader:
         return has_content
 
     def read_object(self, found: Found, document: Document, file: str) -> None:
-        written = _with_identity(found, self.namespace)
+        written = _as_written(found, self.namespace)
         body, problems = check_object(written)
         if problems and _is_bystander(written) and all(problem.path == ("metadata", "name") for problem in problems):
             return
@@ -121,7 +121,7 @@ def _has_no_type(document: Document) -> bool:
     return isinstance(document.value, dict) and document.value.get("kind") in (None, "Kustomization", "Component")
 
 
-def _with_identity(found: Found, namespace: str) -> Body:
+def _as_written(found: Found, namespace: str) -> Body:
     written = {**found.value, "apiVersion": found.api_version, "kind": found.kind}
     if isinstance(written.get("metadata"), dict):
         metadata = written["metadata"] = dict(written["metadata"])
@@ -129,6 +129,9 @@ def _with_identity(found: Found, namespace: str) -> Body:
             metadata.pop("namespace", None)
         elif metadata.get("namespace") in (None, ""):
             metadata["namespace"] = namespace
+        if isinstance(annotations := metadata.get("annotations"), dict):
+            # The one place where kubectl takes null for an empty value, and not for a missing one.
+            metadata["annotations"] = {key: "" if value is None else value for key, value in annotations.items()}
     return written
 
 

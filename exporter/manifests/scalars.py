@@ -28,7 +28,8 @@ def resolve_plain(text: str) -> Scalar:
         return _WORDS[text]
     if text[0] not in "+-.0123456789":
         return text
-    digits = text.replace("_", "")
+    # After a leading dot, an underscore is allowed only between digits.
+    digits = re.sub("(?<=[0-9])_(?=[0-9])", "", text) if text[0] == "." else text.replace("_", "")
     if integer := _INTEGER.fullmatch(digits):
         number = int(digits, 8 if integer["octal"] else 0)
         if -(2**63) <= number < 2**64:

@@ -49,7 +49,9 @@ def parse_yaml(text: str) -> list[Document]:
         scanning = error.context_mark and (error.context or "").startswith("while scanning a")
         mark = error.context_mark if scanning else error.problem_mark
         problem = " ".join(filter(None, (error.problem, error.context)))
-        raise ParseError(mark.line + 1 if mark else 1, f"is not valid YAML ({problem})") from None
+        # Some builds of libyaml have a limit of their own, which their look-ahead meets first.
+        message = TOO_DEEP if "maximum nesting depth" in problem else f"is not valid YAML ({problem})"
+        raise ParseError(mark.line + 1 if mark else 1, message) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, max(text.find(chr(error.character)), 0)) + 1
         raise ParseError(line, f"YAML does not allow the character U+{error.character:04X}; remove it") from None
