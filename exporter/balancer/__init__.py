@@ -1,0 +1,1 @@
+"""Merges every cluster's routes and renders them as HAProxy and keepalived files."""

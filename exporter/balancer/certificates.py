@@ -1,0 +1,80 @@
+"""Finds the usable certificates in a folder. HAProxy reads them where they are, so no key is ever copied."""
+
+import os
+import re
+import ssl
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+_DEPTH = 3
+# HAProxy's list of certificates has no quoting.
+_PLAIN_NAME = re.compile(r"[A-Za-z0-9_*][-A-Za-z0-9_.*@+=/]*")
+_DEFAULT_NAMES = ("default.pem", "default.crt", "default/tls.crt")
+
+Stamp = tuple[tuple[str, int, int, int], ...]
+
+
+@dataclass(frozen=True)
+class Certificates:
+    folder: Path | None = None
+    names: tuple[str, ...] = ()  # relative to the folder, the default one first
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def has_default(self) -> bool:
+        return any(name in _DEFAULT_NAMES for name in self.names[:1])
+
+    def without(self, name: str, reason: str) -> "Certificates":
+        names = tuple(each for each in self.names if each != name)
+        return Certificates(self.folder, names, (*self.warnings, f"certificate {name!r} is left out: {reason}"))
+
+
+def stamp(folder: Path | None) -> Stamp:
+    """Changes when any file does, also when a Secret's mount swaps its links."""
+    return tuple(_walk(folder, "", _DEPTH)) if folder else ()
+
+
+def find_certificates(folder: Path | None) -> Certificates:
+    if folder is None:
+        return Certificates()
+    files = {name for name, *_ in stamp(folder)}
+    candidates = [name for name in files if name.endswith((".pem", ".crt")) and Path(name).name != "ca.crt"]
+    found = Certificates(
+        folder.absolute(), tuple(sorted(candidates, key=lambda name: (name not in _DEFAULT_NAMES, name)))
+    )
+    for name in found.names:
+        key = f"{name.removesuffix('.crt')}.key"
+        if problem := _problem(folder, name, key if name.endswith(".crt") and key in files else name):
+            found = found.without(name, problem)
+    return found
+
+
+def _problem(folder: Path, name: str, key: str) -> str | None:
+    if not _PLAIN_NAME.fullmatch(name):
+        return "name it with letters, digits, '-', '_' and '.'"
+    try:
+        # The empty password keeps OpenSSL from asking for one on the terminal.
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(folder / name, folder / key, password="")
+    except ssl.SSLError as error:
+        return f"it needs a PEM certificate and its unencrypted key ({error.reason or 'not found'})"
+    except OSError as error:
+        return f"it cannot be read ({error.strerror})"
+    return None
+
+
+def _walk(folder: Path, prefix: str, depth: int) -> Iterator[tuple[str, int, int, int]]:
+    try:
+        names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    except OSError:
+        return
+    for name in names:
+        path = folder / name
+        try:
+            if path.is_file():
+                status = path.stat()
+                yield prefix + name, status.st_ino, status.st_size, status.st_ctime_ns
+            elif depth > 1:
+                yield from _walk(path, f"{prefix}{name}/", depth - 1)
+        except OSError:
+            continue
