@@ -154,7 +154,12 @@ class KubeServer(Server):
         return self.request("POST", path, {"spec": {"expirationSeconds": 86400}})["status"]["token"]
 
     def reset(self):
-        """Deletes what tests make, except Namespaces, accounts and RBAC."""
+        """Deletes what tests make, except Namespaces, RBAC and the accounts that Pulumi did not make."""
+        # Pulumi refuses to create what exists, so an account left by one test's stack would fail the next.
+        for account in self.request("GET", self._path("ServiceAccount"))["items"]:
+            metadata = account["metadata"]
+            if any(entry["manager"].startswith("pulumi") for entry in metadata.get("managedFields", [])):
+                self.delete("ServiceAccount", metadata["name"], metadata["namespace"])
         for kind in _RESET_KINDS:
             for selector in _NOT_THE_SERVERS_OWN.get(kind, [""]):
                 items = self.request("GET", f"{self._path(kind)}?fieldSelector={selector}")["items"]

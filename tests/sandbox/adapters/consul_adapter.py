@@ -1,0 +1,142 @@
+"""pulumi-resource-consul: hands Pulumi's calls to HashiCorp's provider binary. It holds no Consul logic."""
+
+import re
+from pathlib import Path
+
+import terraform
+from plugin import (
+    Provider,
+    Refusal,
+    diff_response,
+    differences,
+    empty_pb2,
+    method,
+    pb,
+    plain,
+    serve,
+    struct,
+    type_token,
+)
+from terraform import checked, pack, tf, to_pulumi, to_terraform, unpack
+
+BINARY = Path(__file__).resolve().parents[3] / ".tools" / "bin" / "terraform-provider-consul"
+
+
+class Consul(Provider):
+    sdk = "pulumi_consul"
+
+    def __init__(self):
+        self.stub, schema = terraform.launch(BINARY)
+        self.settings = terraform.fields(schema.provider.block)
+        self.blocks = {name: terraform.fields(item.block) for name, item in schema.resource_schemas.items()}
+
+    def configure(self, config):
+        request = tf.PrepareProviderConfig.Request(config=pack(to_terraform(self.settings, config)))
+        prepared = checked(self.stub.PrepareProviderConfig(request)).prepared_config
+        checked(self.stub.Configure(tf.Configure.Request(terraform_version="1.5.0", config=prepared)))
+
+    @method
+    def Check(self, request):
+        name, block = self._resource(request)
+        config = pack(to_terraform(block, plain(request.news)))
+        verdict = self.stub.ValidateResourceTypeConfig(
+            tf.ValidateResourceTypeConfig.Request(type_name=name, config=config)
+        )
+        failures = [pb.CheckFailure(reason=reason) for reason in terraform.errors(verdict)]
+        return pb.CheckResponse(inputs=request.news, failures=failures)
+
+    @method
+    def Diff(self, request):
+        name, block = self._resource(request)
+        prior, old, new = self._state(request, request.olds), plain(request.old_inputs), plain(request.news)
+        plan = self._plan(name, block, prior, to_terraform(block, new))
+        planned = unpack(plan.planned_state)
+        forcing = {path.steps[0].attribute_name for path in plan.requires_replace}
+        changes, replacing = [], set()
+        for field in block:
+            key = field.pulumi_name
+            only_an_output = field.computed and key not in new
+            if only_an_output or _emptied(planned[field.name]) == _emptied(prior[field.name]):
+                continue
+            changes += list(differences(old.get(key), new.get(key), (key,))) or [((key,), "UPDATE")]
+            if field.name in forcing:
+                replacing.add(key)
+        return diff_response(changes, lambda path: path[0] in replacing)
+
+    @method
+    def Create(self, request):
+        id, outputs = self._change(request, None, request.properties)
+        return pb.CreateResponse(id="" if request.preview else id, properties=outputs)
+
+    @method
+    def Update(self, request):
+        _, outputs = self._change(request, self._state(request, request.olds), request.news)
+        return pb.UpdateResponse(properties=outputs)
+
+    @method
+    def Read(self, request):
+        name, block = self._resource(request)
+        prior = self._state(request, request.properties)
+        read = self.stub.ReadResource(tf.ReadResource.Request(type_name=name, current_state=pack(prior)))
+        state = unpack(checked(read).new_state)
+        if state is None:
+            return pb.ReadResponse()
+        outputs, inputs = to_pulumi(block, state), plain(request.inputs)
+        if _emptied(state) != _emptied(prior):
+            inputs = terraform.inputs_from_state(block, outputs, inputs)
+        return pb.ReadResponse(id=state["id"], properties=struct(outputs), inputs=struct(inputs))
+
+    @method
+    def Delete(self, request):
+        name, _ = self._resource(request)
+        self._apply(name, self._state(request, request.properties), None, pack(None))
+        return empty_pb2.Empty()
+
+    def _resource(self, request):
+        token = type_token(request.urn)
+        name = "consul" + re.sub("[A-Z]", lambda letter: f"_{letter[0].lower()}", token.rpartition(":")[2])
+        if name not in self.blocks:
+            raise Refusal(f"the Consul provider has no resource for {token}")
+        return name, self.blocks[name]
+
+    def _state(self, request, outputs):
+        return to_terraform(self._resource(request)[1], plain(outputs)) | {"id": request.id}
+
+    def _change(self, request, prior, inputs):
+        name, block = self._resource(request)
+        config = to_terraform(block, plain(inputs))
+        plan = self._plan(name, block, prior, config)
+        state = plan.planned_state
+        if not request.preview:
+            state = self._apply(name, prior, config, state, plan.planned_private)
+        values = unpack(state)
+        if values is None:
+            raise Refusal(f"{name} was gone as soon as it was written")
+        return values["id"], struct(to_pulumi(block, values))
+
+    def _plan(self, name, block, prior, config):
+        kept = {field.name: prior[field.name] for field in block if prior and field.computed}
+        proposed = config | {key: value for key, value in kept.items() if config[key] is None}
+        request = tf.PlanResourceChange.Request(
+            type_name=name, prior_state=pack(prior), proposed_new_state=pack(proposed), config=pack(config)
+        )
+        return checked(self.stub.PlanResourceChange(request))
+
+    def _apply(self, name, prior, config, planned, private=b""):
+        request = tf.ApplyResourceChange.Request(
+            type_name=name, prior_state=pack(prior), planned_state=planned, config=pack(config), planned_private=private
+        )
+        return checked(self.stub.ApplyResourceChange(request)).new_state
+
+
+def _emptied(value):
+    """The provider's SDK does not tell a null from an empty value."""
+    if isinstance(value, dict):
+        return {key: emptied for key, item in value.items() if (emptied := _emptied(item)) is not None} or None
+    if isinstance(value, list):
+        return [_emptied(item) for item in value] or None
+    return value or None
+
+
+if __name__ == "__main__":
+    serve(Consul())

@@ -1,0 +1,140 @@
+"""A Terraform provider's process, and its values under the names that Pulumi's bridge gives them."""
+
+import ctypes
+import json
+import os
+import signal
+import subprocess
+from dataclasses import dataclass
+
+import grpc
+import msgpack
+from plugin import LARGE_MESSAGES, UNKNOWN, Refusal
+from tfplugin_proto import tfplugin5_4_pb2 as tf
+from tfplugin_proto.tfplugin5_4_pb2_grpc import ProviderStub
+
+_HANDSHAKE = {
+    "TF_PLUGIN_MAGIC_COOKIE": "d602bf8f470bc67ca7faa0386276bbdd4330efaf76d1a219cb4d6991ca9872b2",
+    "PLUGIN_PROTOCOL_VERSIONS": "5",
+}
+_PR_SET_PDEATHSIG = 1
+_UNKNOWN = msgpack.ExtType(0, b"\0")
+
+
+def launch(binary):
+    """Starts the provider and returns its stub. Call it from the main thread, whose death kills the provider."""
+    prctl = ctypes.CDLL(None).prctl
+    process = subprocess.Popen(
+        [binary],
+        env=os.environ | _HANDSHAKE | {"TF_LOG_SDK": "off"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        text=True,
+        preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+    )
+    socket_path = process.stdout.readline().split("|")[3]
+    channel = grpc.insecure_channel(f"unix:{socket_path}", [*LARGE_MESSAGES, ("grpc.default_authority", "localhost")])
+    stub = ProviderStub(channel)
+    schema = checked(stub.GetSchema(tf.GetProviderSchema.Request()))
+    os.unlink(socket_path)  # A killed provider would leave it behind.
+    return stub, schema
+
+
+def errors(response):
+    found = (item for item in response.diagnostics if item.severity == tf.Diagnostic.ERROR)
+    return [": ".join(filter(None, (item.summary, item.detail))) for item in found]
+
+
+def checked(response):
+    if problems := errors(response):
+        raise Refusal("; ".join(problems))
+    return response
+
+
+def pack(value):
+    return tf.DynamicValue(msgpack=msgpack.packb(value))
+
+
+def unpack(message):
+    return msgpack.unpackb(message.msgpack) if message.msgpack else None
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    pulumi_name: str
+    type: str | list | None = None  # None for a nested block
+    computed: bool = False
+    block: tuple["Field", ...] = ()
+    single: bool = False  # A list of at most one block is an object in Pulumi.
+
+
+def fields(block):
+    found = []
+    for attribute in block.attributes:
+        kind = json.loads(attribute.type)
+        name = _pulumi_name(attribute.name, plural=kind[0] in ("list", "set"))
+        found.append(Field(attribute.name, name, kind, attribute.computed))
+    for nested in block.block_types:
+        single = nested.max_items == 1
+        name = _pulumi_name(nested.type_name, plural=not single)
+        found.append(Field(nested.type_name, name, block=fields(nested.block), single=single))
+    return tuple(found)
+
+
+def _pulumi_name(name, plural):
+    first, *rest = name.split("_")
+    return first + "".join(word.title() for word in rest) + ("s" if plural and not name.endswith("s") else "")
+
+
+def to_terraform(block, values):
+    return {field.name: _to_terraform(field, values.get(field.pulumi_name)) for field in block}
+
+
+def _to_terraform(field, value):
+    # Provider settings arrive as text, whatever their type.
+    if isinstance(value, str) and value != UNKNOWN and field.type != "string":
+        try:
+            value = json.loads(value)
+        except ValueError:
+            raise Refusal(f"{field.pulumi_name}: cannot read {value!r} as {field.type or 'a block'}") from None
+    if field.type or value == UNKNOWN:
+        return _with_unknowns(value, lambda leaf: _UNKNOWN if leaf == UNKNOWN else leaf)
+    items = [] if value is None else [value] if field.single else value
+    return [_UNKNOWN if item == UNKNOWN else to_terraform(field.block, item) for item in items]
+
+
+def to_pulumi(block, values):
+    converted = {field.pulumi_name: _to_pulumi(field, values.get(field.name)) for field in block}
+    return {name: value for name, value in converted.items() if value is not None}
+
+
+def _to_pulumi(field, value):
+    if field.type or not isinstance(value, list):
+        return _with_unknowns(value, lambda leaf: UNKNOWN if isinstance(leaf, msgpack.ExtType) else leaf)
+    items = [to_pulumi(field.block, item) if isinstance(item, dict) else UNKNOWN for item in value]
+    return next(iter(items), None) if field.single else items
+
+
+def _with_unknowns(value, convert):
+    if isinstance(value, dict):
+        return {key: _with_unknowns(item, convert) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_unknowns(item, convert) for item in value]
+    return convert(value)
+
+
+def inputs_from_state(block, state, inputs):
+    """The state without what the provider filled in: empty and computed fields that were not inputs."""
+    refreshed = {}
+    for field in block:
+        value, given = state.get(field.pulumi_name), inputs.get(field.pulumi_name)
+        if value is None or (given is None and (field.computed or not value)):
+            continue
+        if field.single:
+            value = inputs_from_state(field.block, value, given or {})
+        elif field.block:
+            ever_given = {name: item for element in given or [] for name, item in element.items()}
+            value = [inputs_from_state(field.block, element, ever_given) for element in value]
+        refreshed[field.pulumi_name] = value
+    return refreshed

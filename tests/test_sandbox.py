@@ -1,0 +1,225 @@
+"""The sandbox itself: if it is wrong, every end-to-end test proves nothing."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+import urllib3
+
+from tests.sandbox import ROOT, ConsulServer, Entry, FaultProxy, HttpError
+from tests.sandbox.processes import is_running, started_at
+
+# Declares the resources that resources.json lists, as [class, name, arguments].
+PROGRAM = """
+import json, pydoc, pulumi
+
+class Echo(pulumi.dynamic.ResourceProvider):
+    def create(self, props):
+        return pulumi.dynamic.CreateResult("echo", {"said": props["say"] * 2})
+
+class Said(pulumi.dynamic.Resource):
+    pass
+
+for kind, name, arguments in json.load(open("resources.json")):
+    if kind == "dynamic":
+        pulumi.export(name, Said(Echo(), name, arguments | {"said": None}).said)
+    else:
+        pydoc.locate(kind)(name, **arguments)
+"""
+LARGEST_FLAGS = 2**48 - 1
+
+
+@pytest.fixture
+def stack(project):
+    (project.dir / "__main__.py").write_text(PROGRAM)
+    return project.stack("test", {})
+
+
+def declare(stack, *resources):
+    (stack.dir / "resources.json").write_text(json.dumps(resources))
+
+
+def key(path, value, flags=LARGEST_FLAGS):
+    return "pulumi_consul.Keys", path, {"keys": [{"path": path, "value": value, "flags": flags, "delete": True}]}
+
+
+def service(name):
+    return {"kind": "Service", "metadata": {"name": name, "namespace": "shop"}, "spec": {"ports": [{"port": 80}]}}
+
+
+def test_consul_adapter_diffs_repairs_and_deletes(stack, consul):
+    def catalog(address):
+        instance = {"name": "web", "node": "edge", "port": 80, "tags": ["a"], "meta": {"owner": "x"}}
+        return [
+            ("pulumi_consul.Node", "other", {"name": "other", "address": address}),
+            ("pulumi_consul.Service", "web", instance),
+        ]
+
+    consul.request("PUT", "/v1/catalog/register", {"Node": "edge", "Address": "127.0.0.2"})
+    kept = [key(name, "é ?#%") for name in ("edited", "deleted", "flagged", "same")]
+    declare(stack, *kept, key("json", '{"port":1,"id":"a"}'), key("dropped", "x"), *catalog("127.0.0.3"))
+    stack.up()
+    before = consul.entries()
+    assert (before["same"].value, before["same"].flags) == ("é ?#%", LARGEST_FLAGS)
+    assert consul.request("GET", "/v1/catalog/service/web")[0]["ServiceMeta"]["owner"] == "x"
+
+    consul.put("edited", "junk", LARGEST_FLAGS)
+    consul.put("flagged", "é ?#%")
+    consul.delete("deleted")
+    declare(stack, *kept, key("json", '{"port":2,"id":"a"}'), *catalog("127.0.0.4"))
+    stack.configure(**{"consul:insecureHttps": False, "consul:address": consul.address})
+    preview = stack.preview("--diff").stdout
+    assert "port: 1 => 2" in preview
+    assert "+-1 to replace" in preview
+    assert "dropped" in consul.values()
+
+    declare(stack, *kept, key("json", '{"port":2,"id":"a"}'), *catalog("127.0.0.3"))
+    assert "replace" not in stack.up().stdout
+    after = consul.entries()
+    assert consul.values() == {name: "é ?#%" for _, name, _ in kept} | {"json": '{"port":2,"id":"a"}'}
+    assert {entry.flags for entry in after.values()} == {LARGEST_FLAGS}
+    assert after["same"] == before["same"]
+
+    stack.up("--expect-no-changes")
+    assert consul.entries() == after
+    stack.destroy()
+    assert consul.values() == {}
+    assert consul.request("GET", "/v1/catalog/service/web") == []
+
+
+def test_kubernetes_adapter_applies_and_relinquishes(stack, kube):
+    def resources(value):
+        annotations = {"pulumi.com/patchFieldManager": "ours", "pulumi.com/patchForce": "true"}
+        patch = {"metadata": {"name": "shared", "annotations": annotations}, "data": {"our.key": value}}
+        pod = {"host_network": True, "containers": [{"name": "agent", "image": "agent"}]}
+        labels = {"app": "agent"}
+        spec = {"selector": {"match_labels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}}
+        return [
+            ("pulumi_kubernetes.core.v1.ConfigMapPatch", "shared", patch),
+            ("pulumi_kubernetes.apps.v1.DaemonSet", "agent", {"metadata": {"name": "agent"}, "spec": spec}),
+            ("dynamic", "echo", {"say": "a"}),
+        ]
+
+    kube.apply({"kind": "ConfigMap", "metadata": {"name": "shared"}, "data": {"our.key": "0", "theirs": "x"}})
+    declare(stack, *resources("1"))
+    stack.up()
+    assert kube.get("ConfigMap", "shared")["data"] == {"our.key": "1", "theirs": "x"}
+    assert stack.outputs() == {"echo": "aa"}
+
+    kube.delete("DaemonSet", "agent")
+    declare(stack, *resources("2"))
+    preview = stack.preview().stdout
+    assert "+-1 to replace" in preview
+    assert "+ 1 to create" in preview
+    assert kube.get("DaemonSet", "agent") is None
+    assert kube.get("ConfigMap", "shared")["data"]["our.key"] == "1"
+
+    stack.configure(**{"kubernetes:enableConfigMapMutable": True})
+    assert "replace" not in stack.up().stdout
+    assert kube.get("ConfigMap", "shared")["data"]["our.key"] == "2"
+    assert kube.get("DaemonSet", "agent")["spec"]["template"]["spec"]["hostNetwork"]
+
+    stack.destroy()
+    assert kube.get("ConfigMap", "shared")["data"] == {"theirs": "x"}
+    assert kube.get("DaemonSet", "agent") is None
+
+
+def test_proxy_injects_faults_and_streams_watches(kube):
+    kube.apply(service("first"))
+    path = "/api/v1/namespaces/shop/services"
+    pool = urllib3.PoolManager(ca_certs=str(kube.ca_file), headers={"Authorization": f"Bearer {kube.token}"})
+    with FaultProxy(kube) as proxy:
+
+        def get(query="", timeout=30, **options):
+            return pool.request("GET", proxy.url + path + query, retries=False, timeout=timeout, **options)
+
+        proxy.fail(lambda seen: "limit" in seen, 429, times=1, headers={"Retry-After": "1"})
+        refused = get("?limit=1")
+        assert (refused.json()["code"], refused.headers["Retry-After"]) == (429, "1")
+        assert len(get("?limit=1").json()["items"]) == 1
+        assert proxy.requests == [f"{path}?limit=1"] * 2
+
+        proxy.fail(lambda _: True, None, times=1)
+        with pytest.raises(urllib3.exceptions.ProtocolError):
+            get()
+        proxy.hang(lambda _: True)
+        with pytest.raises(urllib3.exceptions.TimeoutError):
+            get(timeout=0.2)
+        proxy.clear()
+
+        events = (json.loads(line) for line in get("?watch=1", preload_content=False))
+        assert next(events)["object"]["metadata"]["name"] == "first"
+        kube.apply(service("second"))
+        assert next(events)["object"]["metadata"]["name"] == "second"
+
+
+def test_service_accounts_are_held_to_rbac(kube, tmp_path):
+    config = kube.write_kubeconfig(tmp_path / "config", token=kube.service_account_token("shop", "nobody"))
+    refused = kube.kubectl("get", "nodes", "--kubeconfig", config, check=False)
+    assert 'User "system:serviceaccount:shop:nobody" cannot list' in refused.stderr
+
+
+def test_reset_keeps_only_the_servers_own_service(kube):
+    kube.apply(service("web"), {"kind": "Node", "metadata": {"name": "a"}, "status": {"phase": "Running"}})
+    assert kube.get("Node", "a")["status"]["phase"] == "Running"
+    kube.reset()
+    assert [item["metadata"]["name"] for item in kube.request("GET", "/api/v1/services")["items"]] == ["kubernetes"]
+    assert kube.get("Node", "a") is None
+
+
+def test_secured_consul_enforces_tokens_and_keeps_its_data(tmp_path):
+    with ConsulServer(tmp_path, acl=True, tls=True) as consul:
+        consul.put("a", "kept", 7)
+        written = consul.entries()["a"].modify_index
+        reader = consul.create_token('key_prefix "" { policy = "read" }')
+        consul.restart()
+        consul.token = reader
+        assert consul.entries() == {"a": Entry("kept", 7, written)}
+        with pytest.raises(HttpError, match="403"):
+            consul.put("a", "changed")
+        with pytest.raises(urllib3.exceptions.HTTPError):
+            urllib3.PoolManager(ca_certs=str(consul.ca_file)).request("GET", consul.url, retries=False)
+
+
+def test_descendants_die_with_a_killed_test_process():
+    script = (
+        "from tests.sandbox.processes import Child\n"
+        "child = Child(['bash', '-c', 'set -m; sleep 60 & echo $!; wait'], stdout=-1)\n"
+        "print(int(child.stdout.readline()), flush=True)\n"
+        "input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], cwd=ROOT, **pipes) as parent:
+        grandchild = int(parent.stdout.readline())
+        started = started_at(grandchild)
+        assert is_running(grandchild, started)
+        parent.kill()
+    for _ in range(200):
+        if not is_running(grandchild, started):
+            return
+        time.sleep(0.05)
+    pytest.fail("the grandchild is still running")
+
+
+def test_script_starts_and_stops_a_sandbox(tmp_path):
+    def shell(command):
+        env = os.environ | {"SANDBOX_DIR": str(tmp_path)}
+        return subprocess.run(["bash", "-ec", command], cwd=ROOT, env=env, capture_output=True, text=True)
+
+    try:
+        used = shell("""
+            scripts/sandbox start >&2
+            eval "$(scripts/sandbox env)"
+            kubectl config current-context
+            kubectl --context west get services -o name
+            consul catalog services
+        """)
+        assert used.stdout.split() == ["east", "service/kubernetes", "consul"], used.stderr
+        servers = json.loads((tmp_path / "sandbox-data" / "servers.json").read_text())
+    finally:
+        shell("scripts/sandbox stop")
+    assert not any(is_running(*process) for server in servers.values() for process in server["processes"])
+    assert shell("scripts/sandbox status").returncode == 1
