@@ -46,7 +46,8 @@ class Rendered:
     files: dict[str, str]
     warnings: list[str]
     refused: dict[str, str]
-    sockets: list[Socket]
+    sockets: list[Socket]  # those that are bound
+    wanted: list[Socket]  # and those that are left out
     addresses: list[str]
     backends: list[BackendSection]
     shares: dict[str, int]  # the weight of each backend that gets traffic
@@ -69,7 +70,7 @@ class Renderer:
     """Renders again only the routes that have changed since the last call."""
 
     def __init__(self, reader: Reader, options: RenderOptions) -> None:
-        _check(options)
+        check_options(options)
         self.reader, self.options = reader, options
         self._memo = Memo()
 
@@ -110,6 +111,7 @@ class Renderer:
             warnings=list(dict.fromkeys(warnings)),
             refused=haproxy.refused,
             sockets=[frontend.socket for frontend in frontends],
+            wanted=[frontend.socket for frontend in merged.frontends],
             addresses=merged.addresses,
             backends=list(haproxy.sections.values()),
             shares=haproxy.shares,
@@ -237,7 +239,7 @@ def _for_whom(frontend: Frontend) -> str:
     return f" for {', '.join(objects[:3])}{more}" if objects else ""
 
 
-def _check(options: RenderOptions) -> None:
+def check_options(options: RenderOptions) -> None:
     problems = []
     if options.interface is not None and not re.fullmatch(r"[A-Za-z0-9][-A-Za-z0-9_.]{0,14}", options.interface):
         problems.append(f"cannot use the interface {options.interface!r}; give a name such as eth0")

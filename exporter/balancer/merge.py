@@ -84,6 +84,7 @@ def merge(documents: Documents, held: Collection[str], memo: Memo) -> Merged:
                     target = frontend.targets.setdefault(claim.resource if mode == "http" else "", Target(rule))
                     if all(part.source is not source for part in target.parts):
                         target.parts.append(Part(source, rule.backend, mode))
+                        target.parts.sort(key=lambda part: part.source.cluster)
 
     fixed = [config.address for config in documents.configs.values()]
     others = sorted({address for address, _ in frontends} - set(fixed[:1]))

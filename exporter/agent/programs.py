@@ -1,0 +1,93 @@
+"""Finding and running other programs."""
+
+import logging
+import os
+import shutil
+import subprocess
+import threading
+from collections import deque
+from pathlib import Path
+
+from exporter.errors import ExporterError
+
+log = logging.getLogger(__name__)
+
+TIMEOUT_SECONDS = 300
+
+
+def find_program(name: str) -> str:
+    path = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/local/sbin", "/usr/sbin", "/sbin"])
+    if found := shutil.which(name, path=path):
+        return os.path.abspath(found)
+    raise ExporterError(f"{name} is not on PATH; install it")
+
+
+def complaints(command: list[str], folder: Path) -> list[str] | None:
+    """None if the command succeeds, else the lines that it wrote."""
+    try:
+        done = subprocess.run(
+            command,
+            cwd=folder,
+            env=_environment(),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            timeout=TIMEOUT_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        return [f"it did not finish in {TIMEOUT_SECONDS} s"]
+    if done.returncode == 0:
+        return None
+    return [_text(line) for line in done.stdout.splitlines() if line.strip()] or [f"exit status {done.returncode}"]
+
+
+class Program(subprocess.Popen[bytes]):
+    """A child whose output goes to our log."""
+
+    def __init__(self, command: list[str], folder: Path) -> None:
+        super().__init__(
+            command,
+            cwd=folder,
+            env=_environment(),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+        self._name = Path(command[0]).name
+        self._recent: deque[str] = deque(maxlen=20)
+        self._pump = threading.Thread(target=self._forward, name=self._name, daemon=True)
+        self._pump.start()
+
+    @property
+    def alive(self) -> bool:
+        return self.poll() is None
+
+    def last_words(self) -> list[str]:
+        self._pump.join(1)
+        return list(self._recent.copy())
+
+    def end(self, seconds: float) -> None:
+        self.terminate()
+        try:
+            self.wait(seconds)
+        except subprocess.TimeoutExpired:
+            self.kill()
+            self.wait()
+
+    def _forward(self) -> None:
+        assert self.stdout
+        with self.stdout as output:
+            for line in map(_text, output):
+                self._recent.append(line)
+                # HAProxy writes one for each frontend and backend at every reload.
+                if " stopped (cumulated conns" not in line:
+                    log.info("%s: %s", self._name, line)
+
+
+def _environment() -> dict[str, str]:
+    """HAProxy shows its environment on the admin socket, and has no use for Consul's token."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("CONSUL_")}
+
+
+def _text(line: bytes) -> str:
+    return "".join(each if each.isprintable() else " " for each in line.decode(errors="replace")).strip()

@@ -1,0 +1,98 @@
+"""The `agent` command."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from exporter.cli.options import Overrides, Stack
+from exporter.errors import ExporterError
+
+
+def agent(
+    balancer: Annotated[str | None, Option(metavar="NAME", help="The balancer that this host serves.")] = None,
+    kv_prefix: Annotated[str | None, Option(metavar="PATH", help="The stacks' kvPrefix.")] = None,
+    consul_address: Annotated[str | None, Option(metavar="URL", help="Instead of CONSUL_HTTP_ADDR.")] = None,
+    datacenter: Annotated[
+        str | None, Option(metavar="NAME", envvar="CONSUL_DATACENTER", help="Consul's datacenter.")
+    ] = None,
+    folder: Annotated[
+        Path | None, Option("--dir", help="For the files and the last good routes. Default: under TMPDIR.")
+    ] = None,
+    listen: Annotated[str, Option(metavar="HOST:PORT", help="For /healthz, /metrics and /status.")] = "127.0.0.1:9180",
+    certificates: Annotated[Path | None, Option(help="A folder of certificates and keys for HTTPS.")] = None,
+    templates: Annotated[Path | None, Option(help="A folder of *.j2 files with your own HAProxy lines.")] = None,
+    interface: Annotated[str | None, Option(metavar="NAME", help="Hold the addresses here, with keepalived.")] = None,
+    router_id: Annotated[int, Option(help="The VRRP router id, the same on all of a balancer's hosts.")] = 51,
+    peer: Annotated[
+        list[str] | None, Option(metavar="ADDRESS", help="A VRRP peer, repeated for each. Default: multicast.")
+    ] = None,
+    priority: Annotated[int, Option(help="The VRRP priority. The highest wins an election.")] = 100,
+    reload_command: Annotated[
+        str | None, Option(metavar="COMMAND", help="Run this after each change, instead of running the programs.")
+    ] = None,
+    grace: Annotated[
+        int, Option(metavar="SECONDS", min=0, help="How long a cluster that vanishes from Consul is still served.")
+    ] = 600,
+    once: Annotated[bool, Option("--once", help="Write and validate the files, run any reload command, exit.")] = False,
+    stack: Stack = None,
+    overrides: Overrides = None,
+) -> None:
+    """Serve one balancer on this host: follow Consul, and run HAProxy and keepalived.
+
+    It needs no project. With --stack or --set, the settings supply kvPrefix, Consul and a sole balancer's name.
+
+    \b
+    Examples:
+      service-exporter agent --balancer edge --dir /var/lib/service-exporter
+      service-exporter agent --balancer edge --interface eth0 --certificates /etc/service-exporter/certificates
+    """
+    import logging
+    import os
+
+    from exporter.agent.run import AgentOptions, run_agent
+    from exporter.balancer.files import RenderOptions
+    from exporter.config.load import config_from, load_config
+    from exporter.consul.connection import resolve_consul
+    from exporter.settings import suggestion
+
+    # The agent serves every cluster, but settings are valid only with an id.
+    if stack or overrides:
+        config = load_config(stack, ["clusterId=agent", *(overrides or [])])
+    else:
+        config = config_from({"exporter:clusterId": "agent"}, Path(), None, None)
+    known = config.settings.balancers
+    if balancer is None and len(known) != 1:
+        raise ExporterError(f"pass --balancer with {' or '.join(known) or 'a name from exporter:balancers'}")
+    name = next(iter(known)) if balancer is None else balancer
+    if known and name not in known:
+        raise ExporterError(f"--balancer: no balancer is named {name!r}{suggestion(name, known)}")
+    prefix = config.settings.kv_prefix if kv_prefix is None else kv_prefix
+    _check_names(name, prefix)
+    given = {"address": consul_address, "datacenter": datacenter}
+    consul = dict(config.consul_config) | {key: value for key, value in given.items() if value}
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.INFO)
+    options = AgentOptions(
+        balancer=name,
+        kv_prefix=prefix,
+        connect=lambda: resolve_consul(consul, os.environ, config.directory),
+        render=RenderOptions(templates, certificates, interface, router_id, tuple(peer or ()), priority),
+        folder=folder,
+        listen=listen,
+        reload_command=reload_command,
+        grace=grace,
+        once=once,
+    )
+    run_agent(options)
+
+
+def _check_names(balancer: str, kv_prefix: str) -> None:
+    import re
+
+    from exporter.plan.keys import key_problem
+
+    if not re.fullmatch(r"[a-z0-9][-a-z0-9]{0,62}", balancer):
+        raise ExporterError(f"--balancer: cannot use {balancer!r}; give a name from the stacks' exporter:balancers")
+    if problem := key_problem(kv_prefix):
+        raise ExporterError(f"--kv-prefix: cannot use {kv_prefix!r}: {problem}; give the stacks' exporter:kvPrefix")
