@@ -130,6 +130,7 @@ class Settings(_Section):
     catalog_max_instances: Annotated[Number, Field(ge=1)] = 8
     catalog_checks: bool = False
     manifests: Annotated[tuple[Text, ...], _one_or_many] = ()
+    api_timeout_seconds: Annotated[float, BeforeValidator(_no_boolean), Field(gt=0, le=600)] = 20
     max_delete_percent: Annotated[float, BeforeValidator(_no_boolean), Field(ge=0, le=100)] = 30
     approve: Annotated[tuple[Digest, ...], BeforeValidator(lambda value: _split_digests(value))] = ()
     balancers: dict[BalancerName, Balancer] = {}
@@ -142,6 +143,12 @@ class Settings(_Section):
     @property
     def default_balancer(self) -> str | None:
         return next((name for name, balancer in self.balancers.items() if balancer.default), None)
+
+    @property
+    def in_cluster_balancers(self) -> list[str]:
+        """Those whose agent runs in this cluster."""
+        wanted = {name: each.kubernetes for name, each in self.balancers.items() if each.kubernetes}
+        return [name for name, each in wanted.items() if not each.clusters or self.cluster_id in each.clusters]
 
     def covers(self, namespace: str) -> bool:
         return not self.namespaces or namespace in self.namespaces

@@ -8,7 +8,7 @@ from exporter.plan.contest import Bid, settle
 from exporter.plan.findings import Broken, Findings, quoted
 from exporter.plan.go_json import without_decomposed
 from exporter.plan.key_template import parse_template
-from exporter.plan.keys import key_problem, service_key, size_problem
+from exporter.plan.keys import cluster_owner, key_problem, service_key, size_problem
 from exporter.plan.objects import Service, Snapshot
 from exporter.plan.ownership import records_by_owner, stranger_on_port
 from exporter.plan.published import Entry, Published, owned
@@ -37,6 +37,8 @@ class _Wish:
 
 def plan_exports(settings: Settings, snapshot: Snapshot, published: Published, findings: Findings) -> Exports:
     services = {each.owner: each for each in snapshot.services.values() if settings.covers(each.namespace)}
+    for namespace in set(settings.namespaces) - {service.namespace for service in services.values()}:
+        findings.warn(cluster_owner(settings.cluster_id), f"the namespace {namespace} has no Services; check its name")
     wishes: dict[str, _Wish] = {}
     broken = set()
     for owner, service in services.items():

@@ -63,9 +63,8 @@ class Guards:
     def identity(self, snapshot: Snapshot, published: Published) -> Iterator[Verdict]:
         """Is this the stack and the cluster that published these keys, and the only one?"""
         prefix, cluster_id = self.settings.kv_prefix, self.settings.cluster_id
-        found = markers(prefix, published)
-        yield from self._moved(found)
-        marker = found.get(cluster_id, Marker())
+        yield from self._moved(published)
+        marker = markers(prefix, published).get(cluster_id, Marker())
         key = [marker_key(prefix, cluster_id)]
         if marker.version > VERSION:
             reason = f"a newer release published {cluster_id} in format {marker.version}. Upgrade service-exporter."
@@ -87,13 +86,18 @@ class Guards:
             reason = "kube-service-exporter still holds its leader lock, and would write the same keys. Stop it first."
             yield self.verdict("leader", "stop-up", reason, None, [leader_key(prefix, cluster_id)])
 
-    def _moved(self, found: Mapping[str, Marker]) -> Iterator[Verdict]:
+    def last_cluster_id(self, published: Published) -> str:
+        """The id that this stack last published under: from its outputs, or else from a marker that names it."""
+        cluster_id, found = self.settings.cluster_id, markers(self.settings.kv_prefix, published)
+        if self.stack.outputs or not self.stack.name or cluster_id in found:
+            return str(self.stack.outputs.get("clusterId", cluster_id))
+        return next((other for other, marker in found.items() if marker.stack == self.stack.name), cluster_id)
+
+    def _moved(self, published: Published) -> Iterator[Verdict]:
         prefix, cluster_id = self.settings.kv_prefix, self.settings.cluster_id
         now = {"clusterId": cluster_id, "kvPrefix": prefix, "datacenter": self.datacenter}
         last = {name: self.stack.outputs.get(name, value) for name, value in now.items()}
-        if not self.stack.outputs and self.stack.name and cluster_id not in found:
-            ours = (other for other, marker in found.items() if marker.stack == self.stack.name)
-            last["clusterId"] = next(ours, cluster_id)
+        last["clusterId"] = self.last_cluster_id(published)
         strays = sorted(key for key in self.stack.keys or () if not belongs_to_cluster(prefix, cluster_id, key))
         if last != now:
             changed = [f"{name} was {last[name]!r} and is now {now[name]!r}" for name in now if last[name] != now[name]]
@@ -108,4 +112,4 @@ class Guards:
 
 def approval_command(digests: Sequence[str], stack: StackState) -> str:
     selection = f" --stack {shlex.quote(stack.name.rpartition('/')[2])}" if stack.name else ""
-    return f"EXPORTER_APPROVE={','.join(digests)} pulumi up{selection}"
+    return f"EXPORTER_APPROVE={','.join(digests)} {stack.rerun or f'pulumi up{selection}'}"

@@ -126,7 +126,6 @@ class ConfigMap(Namespaced):
     labels: Mapping[str, str]
     data: Mapping[str, str]
     immutable: bool
-    problem: str = ""  # why Kubernetes would refuse this manifest
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from exporter.plan.nodes import EMPTY_LIST, plan_node_list, pretending_nodes
 from exporter.plan.objects import Snapshot
 from exporter.plan.published import Entry, Instance, Published, StackState, json_object, owned
 from exporter.plan.result import Change, Plan, Verdict
-from exporter.routes.keys import parse_key
+from exporter.routes.keys import balancer_prefix, parse_key
 from exporter.settings import Settings
 
 _UNKNOWN_OWNER = "flags/"
@@ -41,7 +41,7 @@ def make_plan(inputs: Inputs) -> Plan:
     node_list = plan_node_list(settings, snapshot, pretending, findings)
     exports = plan_exports(settings, snapshot, published, findings)
     instances = plan_catalog(settings, exports, node_list.nodes, published, findings)
-    context = Context(settings, snapshot, published, guards, pretending)
+    context = Context(settings, snapshot, _after_renaming(guards, published), guards, pretending)
     balancing = plan_balancers(context)
 
     before = _published_by_this_cluster(inputs, exports.owners | balancing.owners)
@@ -91,6 +91,19 @@ def make_plan(inputs: Inputs) -> Plan:
         withheld=tuple(withheld),
         expires=min(pretending.values(), default=None),
     )
+
+
+def _after_renaming(guards: Guards, published: Published) -> Published:
+    """A cluster that is being renamed keeps its leases and hosts, instead of clashing with its old self."""
+    prefix, old, new = guards.settings.kv_prefix, guards.last_cluster_id(published), guards.settings.cluster_id
+    if old == new:
+        return published
+    entries = dict(published.entries)
+    for key in published.entries:
+        if (place := parse_key(prefix, key)) and place.cluster == old:
+            folder = balancer_prefix(prefix, place.balancer)
+            entries.setdefault(folder + new + key.removeprefix(folder + old), entries.pop(key))
+    return replace(published, entries=entries)
 
 
 def _published_by_this_cluster(inputs: Inputs, owners: Mapping[str, str]) -> dict[str, Entry]:

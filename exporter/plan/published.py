@@ -48,6 +48,7 @@ class StackState:
     name: str | None = None  # project/stack
     outputs: Mapping[str, Any] = field(default_factory=dict)  # of its last run
     keys: frozenset[str] | None = None  # those in its state; None if not read
+    rerun: str | None = None  # the command that a guard's approval goes with; None: `pulumi up`
 
 
 def json_object(value: str) -> dict[str, Any]:

@@ -116,6 +116,10 @@ class Plan:
     def values(self) -> dict[str, str]:
         return {key: entry.value for key, entry in self.entries.items()}
 
+    @cached_property
+    def finding_texts(self) -> frozenset[tuple[str, str]]:
+        return frozenset((finding.object, finding.message) for finding in self.findings)
+
     @property
     def errors(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.severity == "error"]

@@ -31,8 +31,6 @@ def target_of(config_map: ConfigMap, settings: Settings) -> str:
 
 
 def config_map_draft(config_map: ConfigMap, settings: Settings, maker: BackendMaker) -> Draft:
-    if config_map.problem:
-        raise Broken(config_map.problem)
     for key in config_map.data.keys() - _KEYS:
         if near := difflib.get_close_matches(key, _KEYS, n=1, cutoff=0.8):
             maker.findings.warn(config_map.owner, f"the key {quoted(key)} has no effect; did you mean {near[0]}?")

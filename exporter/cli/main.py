@@ -1,0 +1,67 @@
+"""The command's entry point."""
+
+import os
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from exporter.cli import agent, fleet, plan, prune, render
+from exporter.errors import ExporterError
+from exporter.report.text import plain
+
+app = typer.Typer(
+    name="service-exporter",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for command in (
+    plan.plan,
+    plan.explain,
+    render.render,
+    prune.prune,
+    fleet.stacks,
+    agent.agent,
+):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"service-exporter {version('service-exporter')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print it.")] = False,
+) -> None:
+    """Publish Kubernetes Services and Nodes to Consul, and serve them from your own load balancers.
+
+    \b
+    Examples:
+      service-exporter plan --set clusterId=prod --offline
+      service-exporter explain shop/web --stack prod
+      service-exporter init my-fleet --stack prod
+
+    Exit codes: 0 done, 1 failed or stopped by a guard, 2 changes found (with --detailed-exitcode or --check).
+    """
+
+
+def main() -> None:
+    try:
+        sys.exit(app(standalone_mode=False))
+    except ExporterError as error:
+        for problem in error.problems:
+            print("error:", "\n".join(map(plain, problem.split("\n"))), file=sys.stderr)
+    except typer.Abort:
+        print("error: interrupted", file=sys.stderr)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except typer.TyperException as error:
+        # Left to Typer, a usage error would exit 2, which a pipeline takes for "changes found".
+        error.show()  # type: ignore[attr-defined]
+    sys.exit(1)

@@ -1,0 +1,52 @@
+"""Options that several commands share."""
+
+import shlex
+import sys
+from typing import Annotated
+
+import typer
+
+
+def this_command(*flags: str) -> str:
+    """The command line that is running, with `flags` added, for a guard to quote."""
+    return shlex.join(["service-exporter", *sys.argv[1:], *(flag for flag in flags if flag not in sys.argv)])
+
+
+def _stack_names(incomplete: str) -> list[str]:
+    from pathlib import Path
+
+    from exporter.config.project import find_project
+    from exporter.errors import ExporterError
+
+    try:
+        project = find_project(Path())
+    except ExporterError:
+        return []
+    return [name for name in project.stack_names() if name.startswith(incomplete)] if project else []
+
+
+Stack = Annotated[
+    str | None,
+    typer.Option("--stack", "-s", metavar="NAME", help="The stack whose config to use.", autocompletion=_stack_names),
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="A setting, as YAML. With these, no stack is needed."),
+]
+Manifests = Annotated[
+    list[str] | None,
+    typer.Option("--manifests", metavar="PATH", help="Read this file or folder, or - for stdin, instead of the API."),
+]
+Overlays = Annotated[
+    list[str] | None,
+    typer.Option("--overlay", metavar="PATH", help="Lay these manifests, or - for stdin, over the cluster."),
+]
+OverlayBases = Annotated[
+    list[str] | None,
+    typer.Option("--overlay-base", metavar="PATH", help="The manifests before the change. What it removes is deleted."),
+]
+Namespace = Annotated[
+    str,
+    typer.Option("--namespace", "-n", envvar="EXPORTER_NAMESPACE", help="The namespace of manifests that name none."),
+]
+Offline = Annotated[bool, typer.Option("--offline", help="Do not read Consul: nothing counts as published.")]

@@ -1,0 +1,1 @@
+"""Reads a cluster into a Snapshot, from its API or from manifests."""

@@ -1,0 +1,1 @@
+"""Declares a plan as Pulumi resources."""

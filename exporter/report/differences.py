@@ -1,0 +1,82 @@
+"""The fields in which two values of a key differ."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from exporter.plan.result import Change
+
+# Implied by the key, or by the other fields.
+_NOISE = ("hash", "ClusterName", "version", "kind", "namespace", "name")
+
+
+@dataclass(frozen=True)
+class Difference:
+    field: str
+    before: str | None
+    after: str | None
+
+
+def differences(change: Change) -> list[Difference]:
+    before, after = _fields(change.before), _fields(change.after)
+    return [
+        Difference(name, before.get(name), after.get(name))
+        for name in dict.fromkeys([*after, *before])
+        if before.get(name) != after.get(name)
+    ]
+
+
+def unseen_difference(change: Change) -> str:
+    """What an update changes when no field differs."""
+    return "only its owner flags" if change.before == change.after else "only its hash or formatting"
+
+
+def _fields(value: str | None) -> dict[str, str]:
+    try:
+        document = json.loads(value or "null")
+        if isinstance(document, dict):
+            return dict(_flatten("", {name: each for name, each in document.items() if name not in _NOISE}))
+        return _node_list(document or [])
+    except (ValueError, RecursionError, TypeError, KeyError, AttributeError):
+        return {"value": value or ""}
+
+
+def _node_list(entries: list[dict[str, str]]) -> dict[str, str]:
+    addresses: dict[str, list[str]] = {}
+    for entry in entries:
+        addresses.setdefault(f"node {entry['Name']}", []).append(entry["Address"])
+    return {name: ", ".join(found) for name, found in addresses.items()}
+
+
+def _flatten(path: str, value: Any) -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict):
+        for name, each in value.items():
+            if name in ("custom_attrs", "attributes") and not path:
+                yield from ((f"{name}.{key}", _json(item)) for key, item in (each or {}).items())
+            elif name == "nodes" and not path:
+                yield from ((f"node {node['name']}", ", ".join(node["addresses"])) for node in each)
+            elif name == "listeners":
+                yield from (rule for listener in each for rule in _rules(listener))
+            elif name == "endpoints":
+                yield from (
+                    (f"{path} at {e['address']}", f"port {e['port']}, weight {e.get('weight', 1)}") for e in each
+                )
+            else:
+                yield from _flatten(f"{path}.{name}" if path else name, each)
+    else:
+        yield path, value if value and isinstance(value, str) else _json(value)
+
+
+def _rules(listener: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """By what they match, so that one new rule does not renumber the others."""
+    where = " ".join(str(listener[name]) for name in ("protocol", "address", "port") if name in listener)
+    for rule in listener["rules"]:
+        what = "" if listener["protocol"] == "tcp" else f" {rule.get('host', '*')}{rule.get('path', '/')}"
+        match = f" ({rule['match']})" if "match" in rule else ""
+        redirected = rule.get("host") in listener.get("redirectHosts", ())
+        yield f"{where}{what}{match}", "redirect to HTTPS" if redirected else f"backend {rule['backend']}"
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))

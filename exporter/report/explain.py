@@ -1,0 +1,188 @@
+"""Why one object is, or is not, published and served."""
+
+from collections.abc import Iterator
+
+from exporter.errors import ExporterError
+from exporter.plan import annotations
+from exporter.plan.balancers.classes import Claimable, choose
+from exporter.plan.balancers.groups import exclusion
+from exporter.plan.keys import belongs_to_cluster, is_service_key, owner_flags
+from exporter.plan.objects import ConfigMap, Node, Service
+from exporter.plan.published import json_object
+from exporter.plan.result import Plan, ServedRoute
+from exporter.plan.selectors import parse_selector
+from exporter.report.table import Line
+from exporter.routes.claims import socket_text
+from exporter.routes.fields import UNASSIGNED, UNASSIGNED_TEXT
+from exporter.routes.keys import group_key, parse_key
+from exporter.routes.model import Backend
+from exporter.run import Run
+from exporter.settings import suggestion
+
+_KINDS = {
+    **dict.fromkeys(("service", "services", "svc"), "Service"),
+    **dict.fromkeys(("ingress", "ingresses", "ing"), "Ingress"),
+    **dict.fromkeys(("configmap", "configmaps", "cm"), "ConfigMap"),
+}
+_MOST_NODES = 200
+
+
+def explain(run: Run, name: str) -> list[Line]:
+    """`name` is namespace/name, Kind/namespace/name or Node/name. Without a kind, every kind of that name."""
+    objects = [each for each in run.inputs.snapshot.objects if isinstance(each, Claimable | Node)]
+    parts = name.split("/")
+    if len(parts) == 3 and parts[0].lower() in _KINDS:
+        owners = ["/".join([_KINDS[parts[0].lower()], *parts[1:]])]
+    elif len(parts) == 2:
+        owners = [f"{kind}/{name}" for kind in dict.fromkeys(_KINDS.values())]
+        owners += [f"Node/{parts[1]}"] if parts[0].lower() == "node" else []
+    else:
+        raise ExporterError(f"cannot explain {name!r}; write namespace/name, Kind/namespace/name or Node/name")
+    lines: list[Line] = []
+    for each in sorted((each for each in objects if each.owner in owners), key=lambda each: owners.index(each.owner)):
+        body = _node(each, run) if isinstance(each, Node) else _object(each, run)
+        lines += [(each.owner, "bold"), *((f"  {line}", "") for line in body)]
+    return lines or _absent(run, owners, [each.owner for each in objects])
+
+
+def _absent(run: Run, owners: list[str], known: list[str]) -> list[Line]:
+    settings, namespace = run.plan.settings, owners[0].split("/")[1]
+    flags = {owner_flags(owner) for owner in owners}
+    keys = [key for key, entry in run.inputs.published.entries.items() if entry.flags in flags]
+    keys = [key for key in keys if belongs_to_cluster(settings.kv_prefix, settings.cluster_id, key)]
+    if not settings.covers(namespace):
+        reason = f"not published: its namespace is not in `namespaces` ({', '.join(settings.namespaces)})"
+    elif keys:
+        reason = "it is not in the cluster, but it has published keys"
+    else:
+        hint = suggestion(owners[0], known)
+        raise ExporterError(
+            f"{owners[0].partition('/')[2]} was not found, and has no keys"
+            f"{hint if hint.endswith('?') else '; check its namespace and name'}"
+        )
+    return [
+        (owners[0], "bold"),
+        *((f"  {line}", "") for line in (reason, *_keys(run.plan, keys), *_guards(run.plan, keys))),
+    ]
+
+
+def _object(target: Claimable, run: Run) -> Iterator[str]:
+    plan, settings = run.plan, run.plan.settings
+    keys = [key for key, entry in plan.entries.items() if entry.owner == target.owner]
+    keys += [change.key for change in plan.changes if change.owner == target.owner and change.key not in keys]
+    records = [k for k in keys if k in plan.entries and is_service_key(settings.kv_prefix, settings.cluster_id, k)]
+    routes = [each for each in plan.routes if each.owner == target.owner]
+    if not settings.covers(target.namespace):
+        yield f"not published: its namespace is not in `namespaces` ({', '.join(settings.namespaces)})"
+    else:
+        if isinstance(target, Service):
+            yield _export_state(target, plan, records)
+        if settings.balancers:
+            yield _route_state(target, plan, routes)
+    yield from (f"{each.severity}: {each.message}" for each in plan.findings if each.object == target.owner)
+    others = [each for each in plan.errors if each.object != target.owner and f"{target.owner} " in each.message]
+    yield from (f"conflict: {each.message}" for each in others)
+    yield from _keys(plan, keys)
+    yield from _guards(plan, keys)
+    for served in routes:
+        yield from _route(served, run)
+    if records:
+        yield "node list:"
+        yield from _limited([f"{c.name}: {'listed' if c.listed else 'left out'}, {c.reason}" for c in plan.nodes])
+
+
+def _export_state(service: Service, plan: Plan, records: list[str]) -> str:
+    if records:
+        held = all(plan.entries[key].held for key in records)
+        return "held: it keeps its last good keys" if held else f"published: it is an exported {service.type} Service"
+    if annotations.EXPORTED not in service.annotations:
+        return f'not published: it lacks the annotation {annotations.EXPORTED}: "true"'
+    if annotations.BOOLEANS.get(service.annotations[annotations.EXPORTED]) is False:
+        return f"not published: {annotations.describe(service.annotations, annotations.EXPORTED)}"
+    if service.type not in ("NodePort", "LoadBalancer"):
+        return f"not published: its type is {service.type}, and only NodePort and LoadBalancer are exported"
+    return "not published, for the reason below"
+
+
+def _route_state(target: Claimable, plan: Plan, routes: list[ServedRoute]) -> str:
+    label = plan.settings.config_map_label
+    if isinstance(target, ConfigMap) and not parse_selector(label).matches(target.labels):
+        return f"not served: it lacks the label {label}"
+    choice = choose(target, plan.settings)
+    if routes:
+        return f"served by {routes[0].balancer}: {'with its last good route' if routes[0].held else choice.reason}"
+    return (
+        f"not served by {choice.balancer}, for the reason below" if choice.balancer else f"not served: {choice.reason}"
+    )
+
+
+def _keys(plan: Plan, keys: list[str]) -> Iterator[str]:
+    actions = {change.key: f"to {change.action}" for change in plan.changes}
+    for key in keys:
+        entry = plan.entries.get(key)
+        yield f"key {key} ({actions.get(key, 'held' if entry and entry.held else 'up to date')})"
+        if entry and not parse_key(plan.settings.kv_prefix, key):
+            yield f"  {entry.value}"
+
+
+def _guards(plan: Plan, keys: list[str]) -> Iterator[str]:
+    for verdict in plan.verdicts:
+        if not verdict.approved and (verdict.action != "hold" or set(keys) & {each.key for each in plan.withheld}):
+            yield from (f"guard: {line}" for line in verdict.describe(0).split("\n") if not line.startswith(" "))
+
+
+def _route(served: ServedRoute, run: Run) -> Iterator[str]:
+    balancer = run.plan.settings.balancers[served.balancer]
+    for listener in served.route.listeners:
+        port = listener.port or (balancer.https_port if listener.protocol == "https" else balancer.http_port)
+        for rule in listener.rules:
+            match = "" if listener.protocol == "tcp" else f" {rule.host or 'any host'} {rule.path} ({rule.match})"
+            where = socket_text(listener.address or balancer.address, port)
+            yield f"route: {listener.protocol} {where}{match} -> {rule.backend}"
+    if served.route.source_ranges:
+        yield f"route: only for clients in {', '.join(served.route.source_ranges)}"
+    for name, backend in served.route.backends.items():
+        check = f"GET {backend.check.path}" if backend.check.path else "TCP"
+        on_port = f" on port {_port(backend.check.port)}" if backend.check.port else ""
+        yield f"backend {name}: {backend.service} port {backend.service_port}, checked by {check}{on_port}"
+        yield from _limited(_servers(backend, served.balancer, run))
+
+
+def _servers(backend: Backend, balancer: str, run: Run) -> list[str]:
+    if not backend.group:
+        servers = [f"{each.address} port {_port(each.port)}, weight {each.weight}" for each in backend.endpoints]
+        return servers or ["no endpoints, so nothing can answer"]
+    settings = run.plan.settings
+    group = json_object(
+        run.plan.values.get(group_key(settings.kv_prefix, balancer, settings.cluster_id, backend.group), "")
+    )
+    members, selector = {each["name"] for each in group.get("nodes", ())}, group.get("selector", "")
+
+    def state(node: Node) -> str:
+        if node.name in members:
+            return f"used, on node port {_port(backend.node_port)}"
+        unselected = not parse_selector(selector).matches(node.labels) and f"does not match {selector}"
+        unready = "cordoned" if node.cordoned else "not Ready"
+        return f"left out, {exclusion(node, settings.balancers[balancer]) or unselected or unready}"
+
+    return [f"{node.name}: {state(node)}" for node in run.inputs.snapshot.nodes]
+
+
+def _node(node: Node, run: Run) -> Iterator[str]:
+    choice = next(each for each in run.plan.nodes if each.name == node.name)
+    yield f"node list: {'listed' if choice.listed else 'left out'}, {choice.reason}"
+    for name, balancer in run.plan.settings.balancers.items():
+        reason = exclusion(node, balancer)
+        yield f"balancer {name}: {f'left out, {reason}' if reason else 'may take traffic'}"
+    yield from (f"{each.severity}: {each.message}" for each in run.plan.findings if each.object == node.owner)
+
+
+def _port(port: int | None) -> str:
+    return UNASSIGNED_TEXT if port == UNASSIGNED else str(port)
+
+
+def _limited(lines: list[str]) -> list[str]:
+    more = (
+        [f"and {len(lines) - _MOST_NODES} more; explain Node/<name> tells of one"] if len(lines) > _MOST_NODES else []
+    )
+    return [f"  {line}" for line in (*lines[:_MOST_NODES], *more)] or ["  no nodes"]

@@ -1,0 +1,125 @@
+"""The plan as a pull-request comment. Tenants' text appears only in code spans, where Markdown does nothing."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from exporter.plan.findings import Finding
+from exporter.plan.keys import owner_flags
+from exporter.plan.result import Change, Verdict
+from exporter.report.differences import differences, unseen_difference
+from exporter.report.effects import traffic_effects
+from exporter.report.summary import takeover_lines, verdict_line
+from exporter.report.text import counted, plain, shortened
+from exporter.run import Run
+
+# GitHub takes 65,536 characters. The rest is room for a workflow's own lines.
+MAX_BYTES = 60_000
+_MOST_FIELDS = 25
+_MOST_KEYS = 25
+_LONGEST_VALUE = 200
+_LONGEST_LINE = 1000
+_NOTE_BYTES = 500
+
+
+@dataclass(frozen=True)
+class _Section:
+    title: str
+    noun: str
+    blocks: Sequence[str]  # the most important first
+    separator: str = "\n"
+
+
+def plan_markdown(run: Run, limit: int = MAX_BYTES) -> str:
+    plan = run.plan
+    new = [_finding(each) for each in plan.findings if run.is_new(each)]
+    old = [_finding(each) for each in plan.findings if not run.is_new(each)]
+    sections = [
+        _Section("Guards", "guard verdict", list(map(_guard, plan.verdicts)), "\n\n"),
+        _Section("Findings from this change" if run.baseline else "Findings", "finding", new),
+        _Section("Traffic", "traffic effect", [f"- {code(effect)}" for effect in traffic_effects(plan)]),
+        _Section("Changes", "changed object", _changes(run), "\n\n"),
+        _Section("Catalog", "catalog change", [f"- {c.action} {code(c.key)}" for c in plan.instance_changes]),
+        _Section("Takeover", "takeover line", [f"- {code(line)}" for line in takeover_lines(plan)]),
+        _Section("Findings that were already there", "older finding", old),
+    ]
+    heading = f"### {code(plan.settings.cluster_id)}: {verdict_line(run)}"
+    return _fit(heading, [section for section in sections if section.blocks], limit)
+
+
+def code(text: str, longest: int = _LONGEST_LINE) -> str:
+    text = shortened(plain(text), longest)
+    fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
+    padding = " " if len(fence) > 1 or not text else ""
+    return f"{fence}{padding}{text}{padding}{fence}"
+
+
+def _fit(heading: str, sections: Sequence[_Section], limit: int) -> str:
+    """Shares the room evenly, and passes on what a short section does not use."""
+    room = limit - len(heading.encode()) - _NOTE_BYTES - sum(len(section.title) + 10 for section in sections)
+    shown: dict[str, Sequence[str]] = {}
+    for done, section in enumerate(sorted(sections, key=lambda each: sum(map(_size, each.blocks)))):
+        allowance, used, count = room // (len(sections) - done), 0, 0
+        while count < len(section.blocks) and used + _size(section.blocks[count]) <= allowance:
+            used += _size(section.blocks[count])
+            count += 1
+        shown[section.title] = section.blocks[:count]
+        room -= used
+    parts, left_out = [heading], []
+    for section in sections:
+        if shown[section.title]:
+            parts += [f"#### {section.title}", section.separator.join(shown[section.title])]
+        if missing := len(section.blocks) - len(shown[section.title]):
+            left_out.append(counted(missing, section.noun))
+    if left_out:
+        parts.append(f"_Left out to fit a comment: {', '.join(left_out)}. `service-exporter plan` shows everything._")
+    return "\n\n".join(parts) + "\n"
+
+
+def _size(block: str) -> int:
+    return len(block.encode()) + 2
+
+
+def _guard(verdict: Verdict) -> str:
+    lines = [shortened(plain(line), _LONGEST_LINE) for line in verdict.describe(_MOST_KEYS).split("\n")]
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", " ".join(lines))), default=0))
+    return "\n".join([f"{fence}text", *lines, fence])
+
+
+def _finding(finding: Finding) -> str:
+    place = f" in {code(f'{finding.file}:{finding.line}')}" if finding.file else ""
+    return f"- **{finding.severity}** {code(finding.object)}{place}: {code(finding.message)}"
+
+
+def _changes(run: Run) -> list[str]:
+    """One block for each object, those that lose a key first."""
+    # An object that the overlay removes is still in the baseline, which can name it.
+    known = {owner_flags(entry.owner): entry.owner for entry in run.baseline.entries.values()} if run.baseline else {}
+    by_owner: dict[str, list[Change]] = {}
+    for change in run.plan.changes:
+        owner = change.owner or known.get(run.inputs.published.entries[change.key].flags, "")
+        by_owner.setdefault(owner or change.key, []).append(change)
+    ordered = sorted(by_owner.items(), key=lambda item: (all(each.action != "delete" for each in item[1]), item[0]))
+    return [_object(owner, changes) for owner, changes in ordered]
+
+
+def _object(owner: str, changes: Sequence[Change]) -> str:
+    title = "**Removed Service**" if owner == changes[0].key else f"**{code(owner)}**"
+    lines = [line for change in changes[:_MOST_KEYS] for line in _change(change)]
+    return "\n".join([title, *lines, *_more(changes, _MOST_KEYS, "key")])
+
+
+def _change(change: Change) -> list[str]:
+    lines = [f"- {change.action} {code(change.key)}"]
+    found = [] if change.action == "delete" else differences(change)
+    for each in found[:_MOST_FIELDS]:
+        sides = [each.after] if change.action == "create" else [each.before, each.after]
+        shown = ("none" if side is None else code(side, _LONGEST_VALUE) for side in sides)
+        lines.append(f"  - {code(each.field, _LONGEST_VALUE)}: {' → '.join(shown)}")
+    if change.action == "update" and not found:
+        lines.append(f"  - {unseen_difference(change)}")
+    return lines + [f"  {line}" for line in _more(found, _MOST_FIELDS, "field")]
+
+
+def _more(items: Sequence[object], shown: int, noun: str) -> list[str]:
+    return [f"- and {counted(len(items) - shown, f'more {noun}')}"] if len(items) > shown else []

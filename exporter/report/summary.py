@@ -1,0 +1,48 @@
+"""A run's verdict in one line, and its exit code."""
+
+from collections import Counter
+
+from exporter.plan.result import Plan
+from exporter.report.text import counted
+from exporter.run import Run
+
+
+def has_changes(plan: Plan) -> bool:
+    return bool(plan.changes or plan.instance_changes)
+
+
+def exit_code(run: Run, strict: bool, detailed: bool) -> int:
+    if run.plan.blocked_by("stop", "hold") or (strict and any(map(run.is_new, run.plan.errors))):
+        return 1
+    return 2 if detailed and has_changes(run.plan) else 0
+
+
+def verdict_line(run: Run) -> str:
+    plan = run.plan
+    actions = Counter(change.action for change in plan.changes)
+    parts = [", ".join(f"{actions[each]} to {each}" for each in ("create", "update", "delete") if actions[each])]
+    if plan.instance_changes:
+        parts.append(counted(len(plan.instance_changes), "catalog change"))
+    if not any(parts):
+        parts = [f"no changes to {counted(len(plan.entries), 'key')}"]
+    new = Counter(finding.severity for finding in plan.findings if run.is_new(finding))
+    adjective = "new " if run.baseline else ""
+    parts += [counted(new[severity], adjective + severity) for severity in ("error", "warning") if new[severity]]
+    if plan.blocked_by("stop"):
+        parts.insert(0, "stopped by a guard")
+    elif plan.blocked_by("hold"):
+        parts.insert(0, f"a guard holds {counted(len(plan.withheld), 'key')}" if plan.withheld else "held by a guard")
+    return "; ".join(filter(None, parts))
+
+
+def takeover_lines(plan: Plan) -> list[str]:
+    """A heading and its details, or nothing if every key is ours."""
+    takeover = plan.takeover
+    if not (takeover.identical or takeover.different or plan.leftovers):
+        return []
+    heading = (
+        f"Takeover: {len(takeover.identical)} identical, {len(takeover.different)} differ, "
+        f"{counted(len(plan.leftovers), 'leftover')}"
+    )
+    reasons = Counter(takeover.different.values())
+    return [heading, *(f"{count} differ: {reason}" for reason, count in reasons.most_common())]

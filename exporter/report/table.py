@@ -1,0 +1,83 @@
+"""The plan for a terminal. Lines are never wrapped, so that keys and commands can be copied."""
+
+from collections.abc import Iterator, Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+from exporter.plan.result import Change
+from exporter.report.differences import differences, unseen_difference
+from exporter.report.effects import traffic_effects
+from exporter.report.summary import takeover_lines, verdict_line
+from exporter.report.text import plain, shortened
+from exporter.routes.fields import UNASSIGNED_TEXT
+from exporter.run import Run
+
+_COLOURS = {"create": "green", "update": "yellow", "delete": "red", "error": "red", "warning": "yellow"}
+_MOST_FIELDS = 20
+_MOST_EFFECTS = 50
+_LONGEST_VALUE = 100
+_WIDEST_OWNER = 50
+
+Line = tuple[str, str]  # its text and its style
+
+
+def print_table(run: Run) -> None:
+    print_lines(list(_lines(run)))
+
+
+def print_lines(lines: list[Line]) -> None:
+    console = Console(soft_wrap=True, highlight=False)
+    if console.is_terminal:
+        console.print(Text("\n").join(Text(plain(text), style) for text, style in lines))
+    else:
+        print("\n".join(plain(text) for text, _ in lines))
+
+
+def _lines(run: Run) -> Iterator[Line]:
+    plan = run.plan
+    yield from _table("KEY", plan.changes)
+    yield from _table("CATALOG INSTANCE", plan.instance_changes)
+    if effects := traffic_effects(plan):
+        more = [f"and {len(effects) - _MOST_EFFECTS} more"] if len(effects) > _MOST_EFFECTS else []
+        yield from _section("Traffic", *effects[:_MOST_EFFECTS], *more)
+    if takeover := takeover_lines(plan):
+        yield from _section(*takeover)
+    for finding in plan.findings:
+        age = "" if run.is_new(finding) else " (already there)"
+        yield f"{finding.severity}{age}: {finding}", _COLOURS[finding.severity]
+    for verdict in plan.verdicts:
+        yield from ((line, "" if verdict.approved else "bold red") for line in verdict.describe().split("\n"))
+    if plan.findings or plan.verdicts:
+        yield "", ""
+    yield f"Plan for {plan.settings.cluster_id}: {verdict_line(run)}.", "bold"
+
+
+def _table(heading: str, changes: Sequence[Change]) -> Iterator[Line]:
+    if not changes:
+        return
+    width = min(max(len("OBJECT"), *(len(change.owner) for change in changes)), _WIDEST_OWNER)
+    yield f"ACTION  {'OBJECT':{width}}  {heading}", "bold"
+    for change in changes:
+        yield f"{change.action:6}  {change.owner or '-':{width}}  {change.key}", _COLOURS[change.action]
+        yield from ((f"          {line}", "") for line in _details(change))
+    yield "", ""
+
+
+def _section(heading: str, *rows: str) -> list[Line]:
+    return [(heading, "bold"), *((f"  {row}", "") for row in rows), ("", "")]
+
+
+def _details(change: Change) -> list[str]:
+    if change.action != "update":
+        # A whole record would bury the table, but a port that is not there yet must show.
+        return [f"node port: {UNASSIGNED_TEXT}"] if UNASSIGNED_TEXT in (change.after or "") else []
+    found = differences(change)
+    lines = [f"{each.field}: {_shown(each.before)} -> {_shown(each.after)}" for each in found[:_MOST_FIELDS]]
+    if len(found) > _MOST_FIELDS:
+        lines.append(f"and {len(found) - _MOST_FIELDS} more fields")
+    return lines or [unseen_difference(change)]
+
+
+def _shown(value: str | None) -> str:
+    return "(none)" if value is None else shortened(value, _LONGEST_VALUE)

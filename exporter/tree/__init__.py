@@ -1,0 +1,1 @@
+"""The rendered tree: a plan as files for Git."""
