@@ -1,0 +1,1 @@
+"""What `init` writes: a project, its stacks, their permissions and their pipelines."""
