@@ -55,8 +55,10 @@ def run_agent(options: AgentOptions) -> None:
     _check_host(options)
     connection = options.connect()
     folder = Folder(options.folder or default_folder(options.balancer, connection.url, options.kv_prefix))
-    peers = tuple(peer for peer in options.render.peers if not is_own_address(peer))
-    render = dataclasses.replace(options.render, peers=peers, runtime=_runtime(options, folder))
+    # Every host may be given the same list of peers.
+    own = next(filter(is_own_address, options.render.peers), None)
+    peers = tuple(peer for peer in options.render.peers if peer != own)
+    render = dataclasses.replace(options.render, peers=peers, own_address=own, runtime=_runtime(options, folder))
     reader = Reader(options.kv_prefix, options.balancer)
     runner: Runner
     if options.once or options.reload_command:

@@ -29,6 +29,7 @@ class RenderOptions:
     router_id: int = 51
     peers: tuple[str, ...] = ()  # none: multicast
     priority: int = 100
+    own_address: str | None = None  # the source of unicast advertisements
     runtime: Path | None = None  # the agent's folder, for HAProxy's admin socket and saved health
 
 
@@ -156,6 +157,7 @@ class _HaproxyFiles:
             admin_socket=runtime and str(runtime / ADMIN_SOCKET),
             server_state=runtime and str(runtime / SERVER_STATE),
             certificates=self.certificates,
+            servers=sum(len(section.servers) for section in self.sections.values()),
             global_lines=self.overrides.render("global", {}).lines,
             defaults_lines=self.overrides.render("defaults", {}).lines,
         )

@@ -72,7 +72,8 @@ def agent(
     given = {"address": consul_address, "datacenter": datacenter}
     consul = dict(config.consul_config) | {key: value for key, value in given.items() if value}
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.INFO)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.ERROR)
+    logging.getLogger("exporter").setLevel(logging.INFO)
     options = AgentOptions(
         balancer=name,
         kv_prefix=prefix,
