@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from exporter.cli import agent, fleet, plan, prune, render
+from exporter.cli import agent, fleet, init, plan, prune, render, sync
 from exporter.errors import ExporterError
 from exporter.report.text import plain
 
@@ -22,7 +22,9 @@ for command in (
     plan.plan,
     plan.explain,
     render.render,
+    sync.sync,
     prune.prune,
+    init.init,
     fleet.stacks,
     agent.agent,
 ):
