@@ -4,7 +4,7 @@ The incumbent keeps what it still asks for, and everything if it is broken. Amon
 A loser is broken: it keeps what it had, which can in turn defeat a newcomer.
 """
 
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from exporter.routes.claims import Claim
@@ -52,11 +52,14 @@ class Outcome:
     denied: dict[str, dict[Claim, Clash]] = field(default_factory=dict)  # the parts that a winner did not get
 
 
+@dataclass(frozen=True)
+class Incumbents:
+    claims: Mapping[str, Sequence[Claim]]  # what each owner has published
+    if_broken: Callable[[str], Sequence[Claim]]  # the part of that which it would keep
+
+
 def settle(
-    bids: Sequence[Bid],
-    incumbents: Mapping[str, Sequence[Claim]],
-    broken: Collection[str],
-    elsewhere: Ledger | None = None,
+    bids: Sequence[Bid], incumbents: Incumbents, broken: Collection[str], elsewhere: Ledger | None = None
 ) -> Outcome:
     """`bids` come the oldest first. `elsewhere` holds other clusters' claims, which stop only newcomers."""
     known_losers: dict[str, Clash] = {}
@@ -69,15 +72,15 @@ def settle(
 
 def _round(
     bids: Sequence[Bid],
-    incumbents: Mapping[str, Sequence[Claim]],
+    incumbents: Incumbents,
     broken: Collection[str],
     elsewhere: Ledger,
     known_losers: Mapping[str, Clash],
 ) -> tuple[Outcome, dict[str, Clash]]:
-    """Also returns the losers whose old holdings had already been given away: the round must be run again."""
-    ledger = Ledger((owner, claim) for owner in sorted({*broken, *known_losers}) for claim in incumbents.get(owner, ()))
+    """Also returns the losers that this round has treated wrongly, so that it must be run again."""
+    ledger = Ledger((each, claim) for each in sorted({*broken, *known_losers}) for claim in incumbents.if_broken(each))
     bids = [bid for bid in bids if bid.owner not in known_losers]
-    kept = _seat_incumbents(bids, incumbents, ledger)
+    kept = _seat_incumbents(bids, incumbents.claims, ledger)
     outcome, upset = Outcome(ledger, dict(known_losers)), {}
     for bid in bids:
         asked = [claim for claim in (*bid.needs, *bid.any_of, *bid.extras) if (bid.owner, claim) not in kept]
@@ -91,8 +94,9 @@ def _round(
             fatal.append(clashes[bid.any_of[0]])
         if fatal:
             outcome.losers[bid.owner] = fatal[0]
-            granted = incumbents.get(bid.owner, ())
-            if any(ledger.clash(bid.owner, claim) for claim in granted):
+            granted = incumbents.if_broken(bid.owner)
+            gives_up = len(granted) < len(incumbents.claims.get(bid.owner, ()))
+            if gives_up or any(ledger.clash(bid.owner, claim) for claim in granted):
                 upset[bid.owner] = fatal[0]
         else:
             granted = [claim for claim in asked if claim not in clashes]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from exporter.plan import annotations
-from exporter.plan.contest import Bid, settle
+from exporter.plan.contest import Bid, Incumbents, settle
 from exporter.plan.findings import Broken, Findings, quoted
 from exporter.plan.go_json import without_decomposed
 from exporter.plan.key_template import parse_template
@@ -52,9 +52,13 @@ def plan_exports(settings: Settings, snapshot: Snapshot, published: Published, f
 
     had = records_by_owner(settings, snapshot, published)
     pending = {owner for owner, wish in wishes.items() if wish.pending}
+
+    def held_claims(owner: str) -> list[Claim]:
+        return [Claim(key, owner) for key in _last_good(services[owner], had.get(owner, {}), snapshot, Findings())]
+
     outcome = settle(
         [Bid(owner, [Claim(key, owner) for key in wish.records]) for owner, wish in wishes.items()],
-        {owner: [Claim(key, owner) for key in keys] for owner, keys in had.items()},
+        Incumbents({owner: [Claim(key, owner) for key in keys] for owner, keys in had.items()}, held_claims),
         broken | pending,
     )
     for owner, clash in outcome.losers.items():

@@ -3,15 +3,16 @@
 import hashlib
 import json
 import shlex
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from exporter.plan.keys import belongs_to_cluster, leader_key, marker_key
+from exporter.plan.losses import Deletions
 from exporter.plan.marker import VERSION, Marker, markers
 from exporter.plan.objects import Snapshot
 from exporter.plan.published import Published, StackState
-from exporter.plan.result import Change, Verdict
+from exporter.plan.result import Verdict
 from exporter.settings import Settings
 
 FEW_OBJECTS = 3
@@ -39,19 +40,20 @@ class Guards:
         command = approval_command([code], self.stack)
         return Verdict(guard, action, reason, tuple(keys), code, command, code in self.settings.approve)
 
-    def deletions(self, deletes: Sequence[Change], published_owners: Collection[str]) -> Iterator[Verdict]:
-        """Counts objects, not keys, so that a Service with many ports is one."""
-        going, total = len({change.owner for change in deletes}), len(published_owners)
+    def deletions(self, deletions: Deletions, total: int) -> Iterator[Verdict]:
+        """Counts objects, not keys, so that a Service with many ports is one. `total` is how many were published."""
+        going = len(deletions.losing)
         limit = self.settings.max_delete_percent
-        if going == total >= 2:
-            measure = f"all {total} published objects"
+        if going >= total >= 2:
+            measure = f"all {going} published objects"
         elif going > FEW_OBJECTS and going * 100 > limit * total:
             measure = f"{going} of {total} published objects ({going / total:.0%}, over maxDeletePercent {limit:g})"
         else:
             return
-        reason = f"{len(deletes)} keys of {measure} would be deleted. Nothing is deleted until that is approved."
-        subject = [(change.key, change.before) for change in deletes]
-        yield self.verdict("delete", "hold", reason, subject, [change.key for change in deletes])
+        reason = (
+            f"{len(deletions.values)} keys of {measure} would be deleted. Nothing is deleted until that is approved."
+        )
+        yield self.verdict("delete", "hold", reason, deletions.values, list(deletions.values))
 
     def emptied_lists(self, emptied: Mapping[str, str]) -> Iterator[Verdict]:
         """`emptied` holds the published value of each node list or group that would have no node left."""

@@ -11,11 +11,12 @@ from exporter.plan.catalog import plan_catalog
 from exporter.plan.exports import plan_exports
 from exporter.plan.findings import Finding, Findings
 from exporter.plan.guards import Guards, approval_command
-from exporter.plan.keys import belongs_to_cluster, cluster_owner, marker_key, node_list_key, size_problem
+from exporter.plan.keys import belongs_to_cluster, cluster_owner, node_list_key, size_problem
+from exporter.plan.losses import count_deletions, count_objects, emptied_lists
 from exporter.plan.marker import Marker, markers
-from exporter.plan.nodes import EMPTY_LIST, plan_node_list, pretending_nodes
+from exporter.plan.nodes import plan_node_list, pretending_nodes
 from exporter.plan.objects import Snapshot
-from exporter.plan.published import Entry, Instance, Published, StackState, json_object, owned
+from exporter.plan.published import Entry, Instance, Published, StackState, owned
 from exporter.plan.result import Change, Plan, Verdict
 from exporter.routes.keys import balancer_prefix, parse_key
 from exporter.settings import Settings
@@ -45,19 +46,23 @@ def make_plan(inputs: Inputs) -> Plan:
     balancing = plan_balancers(context)
 
     before = _published_by_this_cluster(inputs, exports.owners | balancing.owners)
-    common = exports.entries | _cluster_entries(inputs, node_list.value, findings)
+    last_marker = markers(settings.kv_prefix, published).get(settings.cluster_id, Marker())
+    marker = _marker(inputs, last_marker, findings)
+    common = exports.entries | _node_list_entry(inputs, node_list.value, findings) | marker.entry(settings)
     entries = common | balancing.entries
     unclaimed = sorted(before.keys() - entries.keys())
     in_state = inputs.stack.keys or frozenset()
     leftovers = [key for key in unclaimed if not before[key].flags and key not in in_state]
     before = {key: before[key] for key in sorted(before.keys() - set(leftovers))}
 
-    emptied = _emptied_lists(settings, before, entries)
+    emptied = emptied_lists(settings, before, entries)
+    deletions = count_deletions(settings.cluster_id, (before, published.instances), (entries, instances))
+    baseline = min(len(deletions.published), last_marker.held_of or len(deletions.published))
     verdicts = [
         *guards.identity(snapshot, published),
         *balancing.verdicts,
         *guards.emptied_lists(emptied),
-        *_guard_deletions(guards, before, entries, published.instances, instances),
+        *guards.deletions(deletions, baseline),
     ]
     withheld: list[Change] = []
     if holds := [verdict for verdict in verdicts if verdict.action == "hold" and not verdict.approved]:
@@ -69,6 +74,8 @@ def make_plan(inputs: Inputs) -> Plan:
         kept_keys |= before.keys() - entries.keys()
         entries |= {key: replace(before[key], held=True) for key in kept_keys}
         instances = {**published.instances, **instances}
+        if deletions.losing and baseline < count_objects(settings.cluster_id, entries, instances):
+            entries |= replace(marker, held_of=baseline).entry(settings)
 
     entries = dict(sorted(entries.items()))
     orphans = [key for key in before if key not in entries and key not in in_state and inputs.stack.keys is not None]
@@ -122,60 +129,22 @@ def _published_by_this_cluster(inputs: Inputs, owners: Mapping[str, str]) -> dic
     }
 
 
-def _cluster_entries(inputs: Inputs, node_list: str, findings: Findings) -> dict[str, Entry]:
-    prefix, cluster_id = inputs.settings.kv_prefix, inputs.settings.cluster_id
-    owner, nodes_key = cluster_owner(cluster_id), node_list_key(prefix, cluster_id)
-    stack = inputs.stack.name or markers(prefix, inputs.published).get(cluster_id, Marker()).stack
-    marker = Marker(stack=stack, cluster_uid=inputs.snapshot.cluster_uid, weight=inputs.settings.weight)
-    entries = {marker_key(prefix, cluster_id): owned(marker.value, owner)}
-    if inputs.snapshot.live and not marker.cluster_uid:
-        findings.warn(
-            owner, "a kubeconfig for the wrong cluster would go unnoticed; grant get on namespace kube-system"
-        )
-    if problem := size_problem(node_list):
+def _marker(inputs: Inputs, last: Marker, findings: Findings) -> Marker:
+    settings, snapshot = inputs.settings, inputs.snapshot
+    if snapshot.live and not snapshot.cluster_uid:
+        message = "a kubeconfig for the wrong cluster would go unnoticed; grant get on namespace kube-system"
+        findings.warn(cluster_owner(settings.cluster_id), message)
+    return Marker(stack=inputs.stack.name or last.stack, cluster_uid=snapshot.cluster_uid, weight=settings.weight)
+
+
+def _node_list_entry(inputs: Inputs, value: str, findings: Findings) -> dict[str, Entry]:
+    owner = cluster_owner(inputs.settings.cluster_id)
+    key = node_list_key(inputs.settings.kv_prefix, inputs.settings.cluster_id)
+    if problem := size_problem(value):
         findings.error(owner, f"the node list {problem}; narrow it with nodeSelectors")
-        if last := inputs.published.entries.get(nodes_key):
-            entries[nodes_key] = owned(last.value, owner, held=True)
-    else:
-        entries[nodes_key] = owned(node_list, owner)
-    return entries
-
-
-def _emptied_lists(settings: Settings, before: Mapping[str, Entry], after: Mapping[str, Entry]) -> dict[str, str]:
-    emptied = {}
-    for key in before.keys() & after.keys():
-        old, new = before[key].value, after[key].value
-        if old == new:
-            continue
-        if key == node_list_key(settings.kv_prefix, settings.cluster_id):
-            if new == EMPTY_LIST and old.startswith("[{"):
-                emptied[key] = old
-        elif parse_key(settings.kv_prefix, key) and json_object(old).get("nodes") and not json_object(new).get("nodes"):
-            emptied[key] = old
-    return emptied
-
-
-def _guard_deletions(
-    guards: Guards,
-    before: Mapping[str, Entry],
-    after: Mapping[str, Entry],
-    instances_before: Mapping[str, Instance],
-    instances_after: Mapping[str, Instance],
-) -> Iterator[Verdict]:
-    """Counts by flags, which are the same for all of an object's keys whether or not it still exists."""
-
-    def catalog(instances: Mapping[str, Instance]) -> dict[str, Entry]:
-        # Instances come and go with nodes. Only a name that loses them all is a deletion.
-        return {f"catalog/{each.name}": owned(str(each.port), each.owner) for _, each in sorted(instances.items())}
-
-    def identity(entry: Entry) -> str:
-        return str(entry.flags or owned("", entry.owner).flags)
-
-    cluster = cluster_owner(guards.settings.cluster_id)
-    counted = {key: entry for key, entry in {**before, **catalog(instances_before)}.items() if entry.owner != cluster}
-    going = sorted(counted.keys() - after.keys() - catalog(instances_after).keys())
-    deletes = [Change("delete", key, identity(counted[key]), counted[key].value, None) for key in going]
-    return guards.deletions(deletes, set(map(identity, counted.values())))
+        last = inputs.published.entries.get(key)
+        return {key: owned(last.value, owner, held=True)} if last else {}
+    return {key: owned(value, owner)}
 
 
 def _as_entries(instances: Mapping[str, Instance]) -> dict[str, Entry]:

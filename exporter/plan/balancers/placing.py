@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from exporter.plan.balancers.context import Context, StoredRoute
 from exporter.plan.balancers.draft import Draft
+from exporter.plan.balancers.holding import refreshed
 from exporter.plan.balancers.leases import Allocator, Leases, with_addresses
-from exporter.plan.contest import Bid, Clash, Ledger, Outcome, settle
+from exporter.plan.contest import Bid, Clash, Incumbents, Ledger, Outcome, settle
 from exporter.plan.findings import Broken, Findings
 from exporter.plan.go_json import without_decomposed
 from exporter.plan.keys import size_problem
@@ -40,7 +41,7 @@ class Placer:
             winners = [draft for draft in active if draft.owner not in outcome.losers]
             served, failed = self._finish(winners, settled, outcome, elsewhere)
             # One that fails this late keeps its old route, whose place may have gone to another.
-            late = {owner: problem for owner, problem in failed.items() if incumbents.get(owner)}
+            late = {owner: problem for owner, problem in failed.items() if incumbents.claims.get(owner)}
             for owner, failure in (late or failed).items():
                 self.findings.error(owner, *failure.reasons)
                 held.add(owner)
@@ -62,7 +63,7 @@ class Placer:
             elif stored.key in staying:
                 yield from ((stored.owner, claim) for claim in self._claims(stored))
 
-    def _incumbents(self, drafts: Sequence[Draft], settled: Mapping[str, Sequence[str]]) -> dict[str, list[Claim]]:
+    def _incumbents(self, drafts: Sequence[Draft], settled: Mapping[str, Sequence[str]]) -> Incumbents:
         found = {
             owner: [claim for stored in routes for claim in self._claims(stored)]
             for owner, routes in self.context.own_routes.items()
@@ -75,7 +76,13 @@ class Placer:
                 claims += self._bid(by_owner[owner], [each for each in settled[owner] if each in addresses]).needs
             else:
                 claims += [address_claim(address, owner, self.context.settings.cluster_id) for address in addresses]
-        return found
+
+        def if_broken(owner: str) -> list[Claim]:
+            routes = [stored.route for stored in self.context.own_routes.get(owner, ()) if stored.route]
+            given_up = routes and not any(refreshed(each, owner, self.context.snapshot, Findings()) for each in routes)
+            return [] if given_up else found.get(owner, [])
+
+        return Incumbents(found, if_broken)
 
     def _addressed(self, draft: Draft, addresses: Sequence[str]) -> Route:
         return with_addresses(draft.route, addresses, self.leases.shared[draft.balancer]) if draft.wish else draft.route
