@@ -1,10 +1,13 @@
 """Finding and running other programs."""
 
+import contextlib
+import fcntl
 import logging
 import os
 import shutil
 import subprocess
 import threading
+import time
 from collections import deque
 from pathlib import Path
 
@@ -13,6 +16,12 @@ from exporter.errors import ExporterError
 log = logging.getLogger(__name__)
 
 TIMEOUT_SECONDS = 300
+_PIPE_BYTES = 1 << 20
+_BATCH_SECONDS = 0.02
+_BATCH_LINES = 20
+# What HAProxy says at every reload, for each server that is down and for each section.
+_REPEATED = b"from server-state after a reload"
+_STOPPED = b" stopped (cumulated conns"
 
 
 def find_program(name: str) -> str:
@@ -54,7 +63,7 @@ class Program(subprocess.Popen[bytes]):
             stderr=subprocess.STDOUT,
         )
         self._name = Path(command[0]).name
-        self._recent: deque[str] = deque(maxlen=20)
+        self._recent: deque[str] = deque(maxlen=_BATCH_LINES)
         self._pump = threading.Thread(target=self._forward, name=self._name, daemon=True)
         self._pump.start()
 
@@ -75,13 +84,21 @@ class Program(subprocess.Popen[bytes]):
             self.wait()
 
     def _forward(self) -> None:
+        """Reads in batches: HAProxy may write a line for each of its servers, and waits while the pipe is full."""
         assert self.stdout
+        rest = b""
         with self.stdout as output:
-            for line in map(_text, output):
-                self._recent.append(line)
-                # HAProxy writes one for each frontend and backend at every reload.
-                if " stopped (cumulated conns" not in line:
-                    log.info("%s: %s", self._name, line)
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(output, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+            while data := os.read(output.fileno(), _PIPE_BYTES):
+                *whole, rest = (rest + data).split(b"\n")
+                lines = [line for line in whole if _REPEATED not in line and _STOPPED not in line]
+                self._recent.extend(map(_text, lines[-_BATCH_LINES:]))
+                for line in lines[:_BATCH_LINES]:
+                    log.info("%s: %s", self._name, _text(line))
+                if len(lines) > _BATCH_LINES:
+                    log.info("%s: and %d more lines", self._name, len(lines) - _BATCH_LINES)
+                time.sleep(_BATCH_SECONDS)
 
 
 def _environment() -> dict[str, str]:

@@ -108,6 +108,7 @@ class _Agent:
         signal.signal(signal.SIGHUP, lambda *_: self._wakes.put(None))
         self._follower.start()
         looked_at = forgave_at = tried_at = time.monotonic()
+        was_serving = False
         while not self._stopping:
             wanted = self._wait_for_changes()
             now = time.monotonic()
@@ -115,13 +116,14 @@ class _Agent:
                 forgave_at, wanted = now, self._installer.forgive() or wanted
             if now > looked_at + FOLDER_SECONDS:
                 looked_at, wanted = now, self._installer.look_at_folders() or wanted
-            died = self._installer.rendered is not None and not self._runner.serving and not self._problem
+            died = was_serving and not self._runner.serving
             if died and now > tried_at + 1:
                 log.warning("HAProxy has ended; starting it again")
                 wanted = True
             if (wanted or now >= self._due) and not self._stopping:
                 tried_at = now
                 self._update()
+                was_serving = self._runner.serving
             elif died:
                 continue  # keepalived keeps the addresses unless the restart fails
             self._tend()

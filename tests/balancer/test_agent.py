@@ -207,7 +207,8 @@ def test_it_is_unhealthy_until_something_is_published(live):
 def test_a_reload_command_drives_an_haproxy_that_someone_else_runs(live, tmp_path_factory):
     web, folder = live.app("web"), tmp_path_factory.mktemp("a")
     live.publish(live.cluster(), route("web", web.port))
-    command = "test -e allowed && haproxy -D -f current/haproxy.cfg -p pid $(test -e pid && echo -x admin.sock -sf $(cat pid))"
+    takeover = "$(test -e pid && echo -x admin.sock -sf $(cat pid))"
+    command = f"test -e allowed && haproxy -D -f current/haproxy.cfg -p pid {takeover}"
     live.callback(lambda: os.kill(int((folder / "pid").read_text()), signal.SIGKILL))
     agent = live.agent("--reload-command", command, "--dir", folder)
     eventually(lambda: "the reload command failed" in agent.log)
