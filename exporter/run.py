@@ -1,5 +1,6 @@
 """The one way from a stack's config to its plan: read everything, then plan."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -34,12 +35,15 @@ class Run:
 def read_and_plan(
     config: Config,
     *,
-    stack: StackState | None = None,
+    stack: StackState | Callable[[], StackState] | None = None,
     overlay: Overlay | None = None,
     offline: Published | None = None,
     namespace: str = "default",
 ) -> Run:
-    """`offline` stands in for Consul. `namespace` is for manifests that name none."""
+    """`offline` stands in for Consul. `namespace` is for manifests that name none.
+
+    A function for `stack` is called only after the reads, so that the state can be read meanwhile.
+    """
     client = ConsulClient(config.consul) if offline is None else None
     with ThreadPoolExecutor(1) as pool:
         reading = pool.submit(lambda: read_published(client, config.settings) if client else offline or Published())
@@ -47,6 +51,7 @@ def read_and_plan(
             snapshots = read_files(config, overlay, namespace)
         else:
             snapshots = read_live(config, overlay, reading.result)
+        stack = stack() if callable(stack) else stack
         runs = [plan_snapshot(config, snapshot, reading.result(), stack, client) for snapshot in snapshots]
     return replace(runs[-1], baseline=runs[0].plan) if overlay else runs[0]
 

@@ -34,6 +34,7 @@ RESOURCES = {
     "Pod": ("v1", "pods"),
     "Event": ("v1", "events"),
     "Ingress": ("networking.k8s.io/v1", "ingresses"),
+    "DaemonSet": ("apps/v1", "daemonsets"),
     "EndpointSlice": ("discovery.k8s.io/v1", "endpointslices"),
 }
 

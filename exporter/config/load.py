@@ -13,13 +13,13 @@ from pydantic.alias_generators import to_camel
 
 from exporter.balancer import daemonset
 from exporter.config.overrides import with_overrides
-from exporter.config.project import find_project, short_name
+from exporter.config.project import Project, find_project, short_name
 from exporter.consul.connection import ConsulConnection, resolve_consul
 from exporter.errors import ExporterError
 from exporter.settings import Settings, parse_settings, suggestion
 
 _SETTINGS = [to_camel(name) for name in Settings.model_fields]
-_PROVIDER_KEYS = {
+PROVIDER_KEYS = {
     "consul": (
         *("address", "scheme", "datacenter", "namespace"),
         *("caFile", "caPath", "caPem", "certFile", "keyFile", "insecureHttps"),
@@ -87,6 +87,16 @@ def load_config(
             f"--stack {stack}: there is no Pulumi.yaml here or above; run it in the project, or use --set"
         )
     values = (project.values(stack) if stack else project.defaults) if project else {}
+    return overridden_config(values, project, stack, overrides, manifests)
+
+
+def overridden_config(
+    values: Mapping[str, Any],
+    project: Project | None,
+    stack: str | None,
+    overrides: Sequence[str],
+    manifests: Sequence[str],
+) -> Config:
     values = with_overrides({key: _structured(value) for key, value in values.items()}, overrides)
     if manifests:
         values["exporter:manifests"] = list(manifests)
@@ -123,17 +133,17 @@ def _refusals(namespace: str, name: str, value: Any) -> Iterator[str]:
     key = f"{namespace}:{name}"
     if key in _REFUSED:
         yield f"{key} is refused: {_REFUSED[key]}"
-    elif namespace not in ("exporter", *_PROVIDER_KEYS):
+    elif namespace not in ("exporter", *PROVIDER_KEYS):
         if name in _SETTINGS:
             yield f"{key} would be ignored; did you mean exporter:{name}?"
-        elif name in ("exporter", *_PROVIDER_KEYS):
+        elif name in ("exporter", *PROVIDER_KEYS):
             yield f"{name} is written as a mapping, which would be ignored; write each key as {name}:<key>"
-        elif near := difflib.get_close_matches(namespace, [p for p, keys in _PROVIDER_KEYS.items() if name in keys]):
+        elif near := difflib.get_close_matches(namespace, [p for p, keys in PROVIDER_KEYS.items() if name in keys]):
             yield f"{key} would be ignored; did you mean {near[0]}:{name}?"
     elif isinstance(value, dict) and "secure" in value:
         yield f"{key} is encrypted, so only Pulumi could read it; it is no secret, so set it without --secret"
-    elif namespace in _PROVIDER_KEYS and name not in _PROVIDER_KEYS[namespace]:
-        yield f"{key}: unknown or unsupported setting{suggestion(name, _PROVIDER_KEYS[namespace])}"
+    elif namespace in PROVIDER_KEYS and name not in PROVIDER_KEYS[namespace]:
+        yield f"{key}: unknown or unsupported setting{suggestion(name, PROVIDER_KEYS[namespace])}"
     elif key == "kubernetes:kubeconfig" and (not isinstance(value, str) or "\n" in value or value.startswith("{")):
         yield f"{key} holds a whole kubeconfig, and {_IN_STATE}; give the path of a file instead"
 

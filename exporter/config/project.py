@@ -31,6 +31,9 @@ class Project:
     def stack_file(self, stack: str) -> Path:
         return self.stack_folder / f"Pulumi.{short_name(stack)}{self.file.suffix}"
 
+    def imports_environments(self, stack: str) -> bool:
+        return bool(_read_mapping(self.stack_file(stack)).get("environment"))
+
     def values(self, stack: str) -> dict[str, Any]:
         """A stack's value replaces the project's whole."""
         file = self.stack_file(stack)

@@ -1,36 +1,20 @@
 """What pulumi-kubernetes declares: the agent's DaemonSet, and the keys written back to ConfigMaps."""
 
-from importlib.metadata import version
 from typing import Any
 
 import pulumi
 
 from exporter.config.load import KubeTarget
+from exporter.declare.names import PROVIDER_NAME, manifest_name, patch_name, provider_inputs, provider_version
 from exporter.declare.ordering import once_published
 from exporter.plan.objects import FIELD_MANAGER
 from exporter.plan.result import WriteBack
 
-PROVIDER_TYPE = "pulumi:providers:kubernetes"
-PROVIDER_NAME = "cluster"
-PATCH_TYPE = "kubernetes:core/v1:ConfigMapPatch"
-
-
-def provider_inputs(kube: KubeTarget) -> dict[str, str]:
-    # Without the first, a change of data would replace the patch.
-    inputs = {"enableConfigMapMutable": "true", "enableServerSideApply": "true"}
-    return inputs | {
-        name: value for name, value in (("kubeconfig", kube.kubeconfig), ("context", kube.context)) if value
-    }
-
 
 def cluster_provider(kube: KubeTarget) -> pulumi.ProviderResource:
     """Not pulumi_kubernetes.Provider, which would copy this machine's KUBECONFIG into the state."""
-    options = pulumi.ResourceOptions(version=version("pulumi_kubernetes"))
+    options = pulumi.ResourceOptions(version=provider_version("kubernetes"))
     return pulumi.ProviderResource("kubernetes", PROVIDER_NAME, provider_inputs(kube), options)
-
-
-def patch_name(write_back: WriteBack) -> str:
-    return f"write-back/{write_back.target.ref}"
 
 
 def config_map_patch(
@@ -52,15 +36,6 @@ def config_map_patch(
         data=once_published(route, dict(write_back.data)),
         opts=pulumi.ResourceOptions(provider=provider),
     )
-
-
-def manifest_type(manifest: dict[str, Any]) -> str:
-    group_version = manifest["apiVersion"] if "/" in manifest["apiVersion"] else f"core/{manifest['apiVersion']}"
-    return f"kubernetes:{group_version}:{manifest['kind']}"
-
-
-def manifest_name(manifest: dict[str, Any]) -> str:
-    return f"agent/{manifest['metadata']['namespace']}/{manifest['metadata']['name']}"
 
 
 def daemon_set(manifest: dict[str, Any], provider: pulumi.ProviderResource) -> pulumi.Resource:

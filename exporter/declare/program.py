@@ -49,9 +49,8 @@ def apply(plan: Plan, config: Config, wanted: Wanted = everything) -> None:
 
 def _plan(config: Config) -> Run:
     overlay = _overlay(config)
-    stack = StackState(config.stack_id, memory.last_outputs())
-    if not stack.outputs:
-        stack = replace(stack, keys=memory.keys_in_state())
+    outputs = memory.last_outputs()
+    stack = StackState(config.stack_id, outputs, keys=None if outputs else frozenset())
     run = read_and_plan(config, stack=stack, overlay=overlay)
     unclaimed = run.plan.leftovers or run.plan.withheld or any(each.action == "delete" for each in run.plan.changes)
     return run.with_state(replace(stack, keys=memory.keys_in_state())) if unclaimed and stack.keys is None else run

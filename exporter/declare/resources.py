@@ -3,15 +3,12 @@
 import pulumi
 import pulumi_consul as consul
 
+from exporter.declare.names import catalog_node_name, instance_name
 from exporter.plan import catalog
 from exporter.plan.keys import is_service_key, node_list_key, resource_name
 from exporter.plan.published import Entry, Instance
 from exporter.routes.keys import parse_key
 from exporter.settings import Settings
-
-KEYS_TYPE = "consul:index/keys:Keys"
-NODE_TYPE = "consul:index/node:Node"
-SERVICE_TYPE = "consul:index/service:Service"
 
 
 class PublishedKey(consul.Keys):
@@ -53,14 +50,6 @@ def key_class(key: str, settings: Settings) -> type[PublishedKey]:
         return NodeList
     place = parse_key(settings.kv_prefix, key)
     return {"routes": Route, "groups": NodeGroup}.get(place.part if place else "", PublishedKey)
-
-
-def catalog_node_name(cluster_id: str) -> str:
-    return f"catalog/{catalog.node_name(cluster_id)}"
-
-
-def instance_name(cluster_id: str, instance: Instance) -> str:
-    return resource_name(f"{catalog_node_name(cluster_id)}/{instance.id}")
 
 
 class CatalogNode(consul.Node):

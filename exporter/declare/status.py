@@ -13,27 +13,12 @@ from pulumi import dynamic
 from exporter.cluster.api import KubeApi
 from exporter.cluster.status import StatusTarget, read_status, write_status
 from exporter.config.load import KubeTarget
+from exporter.declare.names import status_inputs, status_name
 from exporter.declare.ordering import once_published
 from exporter.errors import ExporterError
 from exporter.plan.result import Status
 
-STATUS_TYPE = "pulumi-python:dynamic/exporter:LoadBalancerStatus"
 Properties = dict[str, Any]
-
-
-def status_name(owner: str) -> str:
-    return f"status/{owner}"
-
-
-def status_inputs(status: Status, kube: KubeTarget) -> Properties:
-    target = status.target
-    return {
-        "object": target.owner,
-        "uid": target.uid,
-        "addresses": list(status.addresses),
-        "kubeconfig": kube.kubeconfig,
-        "context": kube.context,
-    }
 
 
 class StatusProvider(dynamic.ResourceProvider):

@@ -1,0 +1,1 @@
+"""`pulumi up` for what has changed only."""
