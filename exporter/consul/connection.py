@@ -66,8 +66,9 @@ def resolve_consul(config: Mapping[str, str], environ: Mapping[str, str], base: 
 
 
 def _token(file: str, variable: str) -> str:
+    """The variable beats the file, as it does in the provider."""
     try:
-        token = (Path(file).read_text().strip() if file else "") or variable
+        token = variable or (Path(file).read_text().strip() if file else "")
     except (OSError, UnicodeError) as error:
         reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
         raise ExporterError(f"CONSUL_HTTP_TOKEN_FILE: cannot read {file}: {reason}") from None

@@ -9,6 +9,8 @@ from exporter.plan.published import Entry, Instance, Published
 from exporter.routes.keys import balancer_prefix, config_key
 from exporter.settings import Settings
 
+_SAMPLE = 50
+
 
 def read_published(client: ConsulClient, settings: Settings) -> Published:
     return published_from(read_keys(client, settings), read_instances(client, settings.cluster_id), settings)
@@ -50,5 +52,11 @@ def read_instances(client: ConsulClient, cluster_id: str) -> dict[str, Instance]
 
 
 def refused_keys(client: ConsulClient, keys: Iterable[str]) -> frozenset[str]:
-    """Which characters count as printable depends on the Go that built this Consul, so it is asked."""
-    return frozenset(key for key in keys if not key.isascii() and client.send("GET", f"kv/{key}").status == 400)
+    """Of keys that seem unpublished. What counts as printable depends on the Go that built this Consul, so it is asked.
+
+    Before 1.11 a key that the token may not read seems unpublished too. Reading a sample of them raises for that.
+    """
+    ordered = sorted(keys)
+    sample = ordered[:: len(ordered) // _SAMPLE + 1] if client.connection.token else []
+    asked = {*sample, *(key for key in ordered if not key.isascii())}
+    return frozenset(key for key in asked if client.send("GET", f"kv/{key}").status == 400)
