@@ -74,7 +74,7 @@ def main() -> None:
     run_url = f"{env['GITHUB_SERVER_URL']}/{env['GITHUB_REPOSITORY']}/actions/runs/{env['GITHUB_RUN_ID']}"
     body = {"body": compose(reports, run_url)}
     pull_request = int(env["PULL_REQUEST"])
-    if comment := find_comment(pull_request):
+    if (comment := find_comment(pull_request)) is not None:
         call("PATCH", f"issues/comments/{comment}", body)
     else:
         call("POST", f"issues/{pull_request}/comments", body)
