@@ -57,10 +57,15 @@ def read_and_plan(
 
 
 def plan_snapshot(
-    config: Config, snapshot: Snapshot, published: Published, stack: StackState | None, client: ConsulClient | None
+    config: Config,
+    snapshot: Snapshot,
+    published: Published,
+    stack: StackState | None,
+    client: ConsulClient | None,
+    recently_deleted: frozenset[int] = frozenset(),
 ) -> Run:
     stack = stack or StackState(config.stack_id)
-    inputs = Inputs(config.settings, snapshot, published, datetime.now(UTC), stack, config.datacenter)
+    inputs = Inputs(config.settings, snapshot, published, datetime.now(UTC), stack, config.datacenter, recently_deleted)
     plan = make_plan(inputs)
     while client and (refused := refused_keys(client, plan.entries.keys() - published.entries.keys())):
         published = replace(published, refused_keys=published.refused_keys | refused)

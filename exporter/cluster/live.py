@@ -45,7 +45,13 @@ def cluster_uid(api: KubeApi) -> str | None:
     return found["metadata"]["uid"] if found else None
 
 
-def with_backends(api: KubeApi, settings: Settings, snapshot: Snapshot, published: Published) -> Snapshot:
+def with_backends(
+    api: KubeApi,
+    settings: Settings,
+    snapshot: Snapshot,
+    published: Published,
+    cache: Callable[[Sequence[Query]], list[ClusterObject]] | None = None,
+) -> Snapshot:
     """Adds what the listed objects point to: Services in other namespaces, EndpointSlices and Pods."""
     names = sorted(filter(_SERVICE_NAME.fullmatch, outside_services(settings, snapshot) - snapshot.services.keys()))
     answers = _in_parallel(partial(_get_if_allowed, api, Place("Service", *name.split("/"))) for name in names)
@@ -54,9 +60,10 @@ def with_backends(api: KubeApi, settings: Settings, snapshot: Snapshot, publishe
         objects=(*snapshot.objects, *(to_object(body) for body, _ in answers if body)),
         forbidden=frozenset(f"Service/{name}" for name, (_, denied) in zip(names, answers, strict=True) if denied),
     )
-    listings = list_all(api, backend_queries(settings, snapshot, published), to_object)
+    queries = backend_queries(settings, snapshot, published)
+    found = cache(queries) if cache else [each for part in list_all(api, queries, to_object) for each in part.items]
     known = {each.owner for each in snapshot.objects}
-    more = {each.owner: each for listing in listings for each in listing.items if each.owner not in known}
+    more = {each.owner: each for each in found if each.owner not in known}
     return replace(snapshot, objects=(*snapshot.objects, *more.values())) if more else snapshot
 
 

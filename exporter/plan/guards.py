@@ -40,9 +40,14 @@ class Guards:
         command = approval_command([code], self.stack)
         return Verdict(guard, action, reason, tuple(keys), code, command, code in self.settings.approve)
 
-    def deletions(self, deletions: Deletions, total: int) -> Iterator[Verdict]:
-        """Counts objects, not keys, so that a Service with many ports is one. `total` is how many were published."""
-        going = len(deletions.losing)
+    def deletions(self, deletions: Deletions, total: int, earlier: int = 0) -> Iterator[Verdict]:
+        """Counts objects, not keys, so that a Service with many ports is one. `total` is how many were published.
+
+        `earlier` objects went shortly before, and count as if they were going now.
+        """
+        if not deletions.losing:
+            return
+        going, total = len(deletions.losing) + earlier, total + earlier
         limit = self.settings.max_delete_percent
         if going >= total >= 2:
             measure = f"all {going} published objects"
@@ -50,6 +55,8 @@ class Guards:
             measure = f"{going} of {total} published objects ({going / total:.0%}, over maxDeletePercent {limit:g})"
         else:
             return
+        if earlier:
+            measure += f", counting {earlier} that went shortly before,"
         reason = (
             f"{len(deletions.values)} keys of {measure} would be deleted. Nothing is deleted until that is approved."
         )

@@ -32,6 +32,7 @@ class Inputs:
     now: datetime
     stack: StackState = StackState()  # noqa: RUF009
     datacenter: str = ""
+    recently_deleted: frozenset[int] = frozenset()  # the flags of objects that count towards the deletion guard
 
 
 def make_plan(inputs: Inputs) -> Plan:
@@ -62,7 +63,7 @@ def make_plan(inputs: Inputs) -> Plan:
         *guards.identity(snapshot, published),
         *balancing.verdicts,
         *guards.emptied_lists(emptied),
-        *guards.deletions(deletions, baseline),
+        *guards.deletions(deletions, baseline, len(inputs.recently_deleted - deletions.published)),
     ]
     withheld: list[Change] = []
     if holds := [verdict for verdict in verdicts if verdict.action == "hold" and not verdict.approved]:
