@@ -8,3 +8,6 @@ stackConfigDir: stacks
 options:
   # Lets a plain `pulumi up` repair keys that were edited or deleted by hand.
   refresh: always
+# Defaults for every stack. A mapping, such as exporter:balancers, goes under `value:` here.
+config:
+  exporter:kvPrefix: kube-service-exporter

@@ -63,6 +63,9 @@ def read_files(config: Config, overlay: Overlay | None, namespace: str = "defaul
         base=config.manifests_base,
         allow_empty=not settings.manifests,
     )
+    if overlay and not settings.manifests:
+        # With no cluster to read, the pull request's base is the nearest thing to one.
+        manifests = apply_overlay([], overlay.base)
     return [_snapshot(each) for each in _versions(manifests, overlay)]
 
 

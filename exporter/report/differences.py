@@ -9,6 +9,7 @@ from exporter.plan.result import Change
 
 # Implied by the key, or by the other fields.
 _NOISE = ("hash", "ClusterName", "version", "kind", "namespace", "name")
+_DESTINATION = ("service", "servicePort", "group", "nodePort", "pods")
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ def _flatten(path: str, value: Any) -> Iterator[tuple[str, str]]:
                 yield from ((f"node {node['name']}", ", ".join(node["addresses"])) for node in each)
             elif name == "listeners":
                 yield from (rule for listener in each for rule in _rules(listener))
+            elif name == "backends" and not path:
+                yield from (field for label, backend in each.items() for field in _backend(label, backend))
             elif name == "endpoints":
                 yield from (
                     (f"{path} at {e['address']}", f"port {e['port']}, weight {e.get('weight', 1)}") for e in each
@@ -66,6 +69,19 @@ def _flatten(path: str, value: Any) -> Iterator[tuple[str, str]]:
                 yield from _flatten(f"{path}.{name}" if path else name, each)
     else:
         yield path, value if value and isinstance(value, str) else _json(value)
+
+
+def _backend(label: str, backend: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Where it leads as one field, so that a new backend is one line."""
+    rest = {
+        name: each for name, each in backend.items() if name not in _DESTINATION and (name, each) != ("family", "IPv4")
+    }
+    if backend.get("group"):
+        via = f"node port {backend['nodePort']} of group {backend['group']}"
+    else:
+        via = "pods" if backend.get("pods") else "nodes with pods" if backend.get("nodePort") else "no servers"
+    yield f"backend {label}", f"{backend['service']} port {backend.get('servicePort', '')}, {via}"
+    yield from _flatten(f"backend {label}", rest)
 
 
 def _rules(listener: dict[str, Any]) -> Iterator[tuple[str, str]]:

@@ -1,4 +1,4 @@
-"""The plan as a pull-request comment. Tenants' text appears only in code spans, where Markdown does nothing."""
+"""The plan as a pull-request comment. Text that Markdown or GitHub could act on appears only in code spans."""
 
 import re
 from collections.abc import Sequence
@@ -20,6 +20,7 @@ _MOST_KEYS = 25
 _LONGEST_VALUE = 200
 _LONGEST_LINE = 1000
 _NOTE_BYTES = 500
+_INERT = re.compile(r"[A-Za-z](?:[-A-Za-z0-9 ./,;'\"()]|: )*")
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,10 @@ def plan_markdown(run: Run, limit: int = MAX_BYTES) -> str:
     sections = [
         _Section("Guards", "guard verdict", list(map(_guard, plan.verdicts)), "\n\n"),
         _Section("Findings from this change" if run.baseline else "Findings", "finding", new),
-        _Section("Traffic", "traffic effect", [f"- {code(effect)}" for effect in traffic_effects(plan)]),
+        _Section("Traffic", "traffic effect", [f"- {_prose(effect)}" for effect in traffic_effects(plan)]),
         _Section("Changes", "changed object", _changes(run), "\n\n"),
         _Section("Catalog", "catalog change", [f"- {c.action} {code(c.key)}" for c in plan.instance_changes]),
-        _Section("Takeover", "takeover line", [f"- {code(line)}" for line in takeover_lines(plan)]),
+        _Section("Takeover", "takeover line", [f"- {_prose(line)}" for line in takeover_lines(plan)]),
         _Section("Findings that were already there", "older finding", old),
     ]
     heading = f"### {code(plan.settings.cluster_id)}: {verdict_line(run)}"
@@ -52,6 +53,10 @@ def code(text: str, longest: int = _LONGEST_LINE) -> str:
     fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
     padding = " " if len(fence) > 1 or not text else ""
     return f"{fence}{padding}{text}{padding}{fence}"
+
+
+def _prose(text: str) -> str:
+    return text if len(text) <= _LONGEST_LINE and _INERT.fullmatch(text) and "www." not in text.lower() else code(text)
 
 
 def _fit(heading: str, sections: Sequence[_Section], limit: int) -> str:
@@ -88,7 +93,7 @@ def _guard(verdict: Verdict) -> str:
 
 def _finding(finding: Finding) -> str:
     place = f" in {code(f'{finding.file}:{finding.line}')}" if finding.file else ""
-    return f"- **{finding.severity}** {code(finding.object)}{place}: {code(finding.message)}"
+    return f"- **{finding.severity}** {code(finding.object)}{place}: {_prose(finding.message)}"
 
 
 def _changes(run: Run) -> list[str]:

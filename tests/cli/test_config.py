@@ -1,0 +1,138 @@
+"""Settings from a project's files and the command line, and the Consul connection."""
+
+import pytest
+
+from exporter.config.load import load_config
+from exporter.consul.connection import resolve_consul
+from exporter.errors import ExporterError
+
+PROJECT = """\
+name: fleet
+runtime: python
+stackConfigDir: stacks
+config:
+  exporter:weight: 7
+  exporter:nodeMinCount: 3
+  exporter:balancers:
+    value:
+      edge: {address: 192.0.2.1}
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, *overrides, encoding="utf-8", stack="prod"):
+        (tmp_path / "stacks").mkdir(exist_ok=True)
+        (tmp_path / "Pulumi.yaml").write_text(PROJECT)
+        (tmp_path / "stacks" / "Pulumi.prod.yaml").write_text(text, encoding=encoding)
+        return load_config(stack, overrides, tmp_path / "stacks")
+
+    return load
+
+
+def problems(load, *arguments, **options):
+    with pytest.raises(ExporterError) as caught:
+        load(*arguments, **options)
+    return caught.value.problems
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_command_line_beats_the_stack_which_beats_the_project(load, encoding):
+    text = "config:\r\n  exporter:clusterId: 123\r\n  exporter:weight: '50'\r\n"
+    text += '  exporter:nodeSelectors: \'["a", "!b"]\'\r\n'
+    overrides = ["balancers.edge.httpPort=8080", "servicesKeyTemplate={{ id }}", "namespaces=[a, b]", "catalog=true"]
+    config = load(text, *overrides, "consul:datacenter=dc2", encoding=encoding, stack="org/fleet/prod")
+    settings = config.settings
+    assert (settings.cluster_id, settings.weight, settings.node_min_count) == ("123", 50, 3)
+    assert (settings.node_selectors, settings.namespaces, settings.catalog) == (("a", "!b"), ("a", "b"), True)
+    assert (settings.balancers["edge"].address, settings.balancers["edge"].http_port) == ("192.0.2.1", 8080)
+    assert (config.stack_id, config.consul.datacenter) == ("fleet/prod", "dc2")
+
+
+def test_every_problem_comes_at_once_with_its_remedy(load):
+    text = """\
+config:
+  exporter:clusterID: prod
+  exporter:kvPrefix: /edge/
+  exporter:namespaces: shop blog
+  exporter:nodeSelectors: ["role in edge"]
+  exporter:maxDeletePercent: 300
+  exporter:pools: {egde: [192.0.2.0/28]}
+  consul:token: hunter2
+  consul:adress: 127.0.0.1:8500
+  kubernetes:kubeconfig: "users:\\n- token: hunter2"
+  catalog: true
+"""
+    found = problems(load, text)
+    expected = [
+        "exporter:clusterId is required",
+        "exporter:kvPrefix: cannot use '/edge/'",
+        "exporter:namespaces[0]: cannot use 'shop blog'",
+        "exporter:nodeSelectors[0]",
+        "exporter:maxDeletePercent: cannot use '300'",
+        "did you mean clusterId?",
+        "did you mean edge?",
+        "set CONSUL_HTTP_TOKEN",
+        "did you mean address?",
+        "give the path of a file",
+        "did you mean exporter:catalog?",
+    ]
+    assert len(found) == len(expected)
+    assert [words for words, problem in zip(expected, found, strict=True) if words not in problem] == []
+    assert "hunter2" not in "".join(found)
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("clusterId=a/b", "use letters"),
+        ("weight=-1", "greater than or equal to 0"),
+        ("approve=yes", "paste a digest"),
+        ("balancers.edge.adress=x", "did you mean address?"),
+        ("balancers.edge.httpPort=443", "both 443"),
+        ("balancers.edge.sharedPool=[192.0.2.9-192.0.2.1]", "comes after"),
+        ("pools.edge=[192.0.2.1/24]", "host bits"),
+        (
+            "balancers={a: {address: 192.0.2.1, default: true}, b: {address: 192.0.2.2, default: true}}",
+            "keep it on one",
+        ),
+        ("weight", "key=value"),
+    ],
+)
+def test_a_bad_setting(load, override, words):
+    (problem,) = problems(load, "config: {exporter:clusterId: prod}", override)
+    assert words in problem
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("exporter:clusterId: prod", "indent it under config:"),
+        ("config: [a]", "not a mapping"),
+        ("config:\n  exporter:clusterId: {secure: abc}", "encrypted"),
+        ("config:\n  exporter:\n    clusterId: prod", "write each key as exporter:<key>"),
+        ("config:\n\texporter:clusterId: prod", "Pulumi.prod.yaml:2"),
+    ],
+)
+def test_a_stack_file_that_would_be_misread(load, text, words):
+    assert words in problems(load, text)[-1]
+
+
+def test_a_missing_stack_file_is_an_error(load):
+    assert "did you mean prod?" in problems(load, "", stack="prd")[0]
+
+
+@pytest.mark.parametrize(
+    ("config", "environ", "url"),
+    [
+        ({}, {}, "http://localhost:8500"),
+        ({}, {"CONSUL_ADDRESS": "a:1", "CONSUL_HTTP_ADDR": "b:1"}, "http://a:1"),
+        ({"address": "c:1", "scheme": "https"}, {"CONSUL_ADDRESS": "a:1"}, "https://c:1"),
+        ({}, {"CONSUL_HTTP_ADDR": "https://b:1/"}, "https://b:1"),
+        ({}, {"CONSUL_HTTP_ADDR": "b:1", "CONSUL_HTTP_SSL": "true"}, "https://b:1"),
+    ],
+)
+def test_where_consul_is(config, environ, url):
+    connection = resolve_consul(config, environ | {"CONSUL_HTTP_TOKEN": "hunter2"})
+    assert (connection.url, connection.token) == (url, "hunter2")
+    assert "hunter2" not in repr(connection)

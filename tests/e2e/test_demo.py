@@ -1,0 +1,14 @@
+"""`scripts/demo`, and the report that the README takes from it."""
+
+import subprocess
+
+from tests.sandbox import ROOT
+
+
+def test_the_demo_ends_with_answers_from_two_clusters_and_the_readme_shows_its_report():
+    result = subprocess.run([ROOT / "scripts" / "demo"], capture_output=True, text=True, timeout=400)
+    assert result.returncode == 0, result.stdout + result.stderr
+    for words in ("No ModifyIndex moved.", "answered by east-1", "answered by west-2", "The sandbox is stopped"):
+        assert words in result.stdout
+    report = result.stdout.split("--format markdown\n")[1].split("\n\n== ")[0]
+    assert "\n".join(f"> {line}".rstrip() for line in report.splitlines()) in (ROOT / "README.md").read_text()

@@ -1,0 +1,128 @@
+"""Overlays, rendered trees and fleets against the real servers."""
+
+import json
+import subprocess
+
+import yaml
+
+from exporter.routes.fields import UNASSIGNED_TEXT
+from tests.builders import PREFIX, ingress, key_of, load_balancer, service
+from tests.e2e.helpers import EDGE, NODES, plan, planned_changes, previewed_changes
+
+
+def write(path, *objects):
+    path.write_text(yaml.safe_dump_all(objects))
+    return str(path)
+
+
+def routed(ref, host, **annotations):
+    return service(ref, None, {"load-balancer-class": "edge", "load-balancer-dns-name": host} | annotations)
+
+
+def test_an_overlays_plan_is_what_really_happens(project, kube, consul):
+    already_broken = service("shop/older", None, {"custom-attrs": "{"})
+    base = write(
+        project.dir / "base.yaml", *(routed(f"shop/{n}", f"{n}.test") for n in ("edit", "gone", "typo")), already_broken
+    )
+    typo = routed("shop/typo", "typo.test", **{"load-balancer-listen-port": "80a"})
+    head = write(
+        project.dir / "head.yaml",
+        routed("shop/edit", "new.test"),
+        routed("shop/new", "gone.test"),
+        typo,
+        already_broken,
+    )
+    kube.apply(*NODES, service("shop/bystander", 30001))
+    kube.kubectl("apply", "-f", base)
+    stack = project.stack("prod", {"clusterId": "prod"} | EDGE)
+    stack.up()
+    before = consul.values()
+
+    overlay = ("--overlay", "head.yaml", "--overlay-base", "base.yaml")
+    planned = plan(stack, *overlay)
+    assert planned_changes(planned) == previewed_changes(
+        stack, env={"EXPORTER_OVERLAY": "head.yaml", "EXPORTER_OVERLAY_BASE": "base.yaml"}
+    )
+    assert {(f["object"], f["new"], f["file"]) for f in planned["findings"]} == {
+        ("Service/shop/typo", True, "head.yaml"),
+        ("Service/shop/older", False, "head.yaml"),
+    }
+    report = stack.cli("plan", *overlay, "--strict", "--format", "markdown", check=False)
+    assert report.returncode == 1
+    assert "`dns_name`: `edit.test` → `new.test`" in report.stdout
+    assert "**`Service/shop/gone`**" in report.stdout
+    assert "hash" not in report.stdout
+    piped = yaml.safe_dump(routed("piped", "piped.test"))
+    only_old_errors = plan(stack, "--overlay", "-", "--namespace", "blog", "--strict", input=piped)
+    assert UNASSIGNED_TEXT in only_old_errors["keys"][key_of("blog-piped")]
+
+    kube.kubectl("apply", "-f", head)
+    kube.delete("Service", "gone", "shop")
+    stack.up()
+    after = consul.values()
+    assert planned_changes(planned) == {
+        key: "delete" if key not in after else "update" if key in before else "create"
+        for key in before | after
+        if before.get(key) != after.get(key)
+    }
+    port = str(kube.get("Service", "new", "shop")["spec"]["ports"][0]["nodePort"])
+    new_hash = json.loads(after[key_of("shop-new")])["hash"]
+    assigned = {
+        key: value.replace(f'"hash":"{UNASSIGNED_TEXT}"', f'"hash":"{new_hash}"').replace(f'"{UNASSIGNED_TEXT}"', port)
+        for key, value in planned["keys"].items()
+    }
+    assert assigned == after
+
+
+def test_a_rendered_tree_is_what_up_writes_and_its_programs_accept_it(project, kube, consul):
+    def tree(name):
+        files = (project.dir / name).rglob("*")
+        return {str(file.relative_to(project.dir / name)): file.read_bytes() for file in files if file.is_file()}
+
+    def contents():
+        return {key: (entry.value, entry.flags) for key, entry in consul.entries().items()}
+
+    kube.apply(*NODES, routed("shop/web", "web.test", **{"id-prefix": "a b/é"}), load_balancer("shop/db"))
+    kube.apply(ingress("shop/front", ("a.test", "/", "web")))
+    stack = project.stack("prod", {"clusterId": "prod"} | EDGE)
+    stack.configure(balancers={"edge": {"address": "127.0.2.1", "kubernetes": {"image": "agent:1"}}})
+    stack.cli("render", "--out", "first")
+    kube.kubectl("apply", "--dry-run=server", "-k", str(project.dir / "first" / "kubernetes"))
+    subprocess.run(["haproxy", "-c", "-q", "-f", project.dir / "first/balancers/edge/haproxy.cfg"], check=True)
+    assert "balancers/edge/keepalived.conf" in tree("first")
+
+    stack.up()
+    stack.cli("render", "--out", "second")
+    assert tree("first") == tree("second")
+    written = contents()
+    consul.reset()
+    importer = stack.popen("consul", "kv", "import", "@first/consul-import.json")
+    assert importer.communicate()[0].count("Imported") == len(written)
+    assert contents() == written
+
+
+def test_a_fleet_is_planned_side_by_side_and_its_stacks_are_compared(project, kube, kube2):
+    def plan_all(*arguments):
+        command = east.popen("service-exporter", "plan", "--all", *arguments, stderr=subprocess.PIPE)
+        return *command.communicate(), command.returncode
+
+    kube.apply(*NODES, service("shop/a", 30001))
+    kube2.apply(*NODES, service("shop/b", 30001))
+    east = project.stack("east", {"clusterId": "east"} | EDGE)
+    west = project.stack("west", {"clusterId": "west", "kubernetes:kubeconfig": str(kube2.kubeconfig)})
+    out, progress, code = plan_all("--detailed-exitcode")
+    assert (code, "[2/2]" in progress) == (2, True)
+    assert key_of("shop-a", "east") in out
+    assert key_of("shop-b", "west") in out
+
+    west.configure(**EDGE)
+    project.stack("twin", {"clusterId": "east", "kubernetes:context": "missing"})
+    project.stack("typo", {"clusterID": "x"})
+    out, _, code = plan_all("--format", "json")
+    fleet = json.loads(out)
+    assert code == 1
+    assert [name for name, each in fleet["stacks"].items() if "errors" in each] == ["twin", "typo"]
+    assert f"{PREFIX}/nodes/west" in fleet["stacks"]["west"]["keys"]
+    assert ["both have clusterId east" in fleet["errors"][0], "overlapping pools" in fleet["errors"][1]] == [True, True]
+    assert "- `twin`: failed" in plan_all("--format", "markdown")[0]
+    assert json.loads(east.popen("service-exporter", "stacks", "--json").communicate()[0]) == list(fleet["stacks"])
