@@ -23,7 +23,9 @@ def with_overrides(values: Mapping[str, Any], overrides: Sequence[str]) -> dict[
 def _value(text: str, key: str) -> Any:
     """A bare scalar stays text, as it does on its way from Pulumi: each setting converts its own."""
     is_template = text.lstrip().startswith("{{")
-    structured = text.lstrip().startswith(("[", "{", '"', "'", "- ")) or ": " in text or text in ("null", "~")
+    structured = (
+        text.lstrip().startswith(("[", "{", '"', "'", "- ")) or ": " in text or "\n" in text or text in ("null", "~")
+    )
     if is_template or not structured:
         return text
     documents = load_documents(text, f"--set {key}")

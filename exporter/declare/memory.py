@@ -22,7 +22,9 @@ def keys_in_state() -> frozenset[str]:
     Never ask it of a stack without outputs: CLI 3.125 crashes if there is no state at all.
     """
     found = _ask("readStackResourceOutputs", "stackName").values()
-    return frozenset(key["path"] for each in found if each["type"] == KEYS_TYPE for key in each["outputs"]["keys"])
+    return frozenset(
+        key["path"] for each in found if each["type"] == KEYS_TYPE for key in each["outputs"].get("keys") or ()
+    )
 
 
 def _ask(function: str, argument: str) -> dict[str, Any]:

@@ -45,8 +45,8 @@ def read_manifests(
         except ExporterError as error:
             reader.problems += error.problems
     refuse(reader.problems)
-    if not reader.saw_object and not allow_empty:
-        refuse([f"{', '.join(paths) or 'manifests'}: holds no Kubernetes objects; check the command that wrote it"])
+    if not paths and not allow_empty:
+        refuse(["manifests: no path is given; name a file or a folder"])
     return list(reader.manifests.values())
 
 
@@ -58,7 +58,6 @@ class _Reader:
         self.manifests: dict[str, Manifest] = {}
         self.problems: list[str] = []
         self.has_content: dict[tuple[int, int], bool] = {}
-        self.saw_object = False
 
     def read_standard_input(self) -> None:
         if sys.stdin is None or sys.stdin.isatty():
@@ -93,11 +92,12 @@ class _Reader:
                 has_content = True
                 if isinstance(entry, Mistake):
                     self.problems.append(f"{file}:{entry.line}: {entry.message}")
-                elif isinstance(entry, Found):
-                    self.saw_object = True
-                    if entry.kind in self.kinds and API_VERSIONS[entry.kind] == entry.api_version:
-                        self.read_object(entry, document, file)
+                elif isinstance(entry, Found) and self.wants(entry):
+                    self.read_object(entry, document, file)
         return has_content
+
+    def wants(self, found: Found) -> bool:
+        return found.kind in self.kinds and API_VERSIONS[found.kind] == found.api_version
 
     def read_object(self, found: Found, document: Document, file: str) -> None:
         written = _as_written(found, self.namespace)

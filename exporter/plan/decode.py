@@ -141,6 +141,7 @@ def _config_map(body: Json) -> objects.ConfigMap:
         labels=_part(body, "metadata", "labels"),
         data=_part(body, "data"),
         immutable=bool(body.get("immutable")),
+        patched=any(each.get("manager") == FIELD_MANAGER for each in _items(body["metadata"], "managedFields")),
     )
 
 

@@ -126,6 +126,7 @@ class ConfigMap(Namespaced):
     labels: Mapping[str, str]
     data: Mapping[str, str]
     immutable: bool
+    patched: bool  # we have written to it
 
 
 @dataclass(frozen=True)

@@ -160,10 +160,9 @@ def test_an_empty_path_is_refused_even_beside_a_full_one(tmp_path, files, path, 
     assert read_manifests([path], base=tmp_path, allow_empty=True) == []
 
 
-def test_an_empty_list_is_accepted_only_beside_objects(tmp_path):
-    write(tmp_path, {"none.yaml": "apiVersion: v1\nkind: List\nitems: []", "web.yaml": WEB})
-    assert ids(read_manifests(["none.yaml", "web.yaml"], base=tmp_path)) == ["Service/shop/web"]
-    assert "holds no Kubernetes objects" in problems(read_manifests, ["none.yaml"], base=tmp_path)[0]
+def test_an_empty_list_says_that_there_is_nothing(tmp_path):
+    write(tmp_path, {"none.yaml": "apiVersion: v1\nkind: List\nitems: []\n"})
+    assert read_manifests(["none.yaml"], base=tmp_path) == []
 
 
 def test_missing_paths_are_refused_even_when_empty_ones_are_allowed(tmp_path):

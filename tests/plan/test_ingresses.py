@@ -185,6 +185,14 @@ def test_a_broken_config_map_keeps_its_address_and_is_told_why(data, reason):
     assert reason in written["status"]
 
 
+def test_an_immutable_config_map_is_served_and_its_data_is_left_as_it_is():
+    frozen = balancer(status="ERROR : old") | {"immutable": True}
+    plan = plan_edge([TWO_PORTS, frozen], uid="live")
+    assert (list(routes(plan)), plan.write_backs) == (["lb"], ())
+    frozen["metadata"]["managedFields"] = [{"manager": "service-exporter"}]
+    assert [each.data for each in plan_edge([TWO_PORTS, frozen], uid="live").write_backs] == [{"status": "ERROR : old"}]
+
+
 def test_a_setting_allows_another_namespace_and_another_sets_the_label():
     objects = [service("other/db", 30001), balancer(namespace="other")]
     assert leases(plan_edge(objects, configMapCrossNamespace=True)) == {"lb": "198.51.100.0"}

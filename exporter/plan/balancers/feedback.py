@@ -34,6 +34,10 @@ def plan_feedback(
             findings.warn(
                 target.owner, f"it is immutable, so {ADDRESS_KEY} is not written back; see the stack's outputs"
             )
+            # Dropping an earlier patch would try to remove its keys, and fail every run.
+            if target.patched:
+                frozen = {name: target.data[name] for name in (ADDRESS_KEY, STATUS_KEY) if name in target.data}
+                write_backs.append(WriteBack(target, frozen, key))
         elif served or target.owner in errors:
             data = {ADDRESS_KEY: addresses[0]} if addresses else {}
             data[STATUS_KEY] = f"ERROR : {errors[target.owner]}" if target.owner in errors else "SUCCESS"
