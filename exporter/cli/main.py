@@ -23,6 +23,7 @@ for command in (
     plan.explain,
     render.render,
     sync.sync,
+    sync.watch,
     prune.prune,
     init.init,
     fleet.stacks,

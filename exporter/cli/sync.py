@@ -32,6 +32,37 @@ def sync(
     run_sync(stack, overrides or [], manifests or [], namespace, metrics_file, this_command())
 
 
+def watch(
+    stack: Stack = None,
+    overrides: Overrides = None,
+    manifests: Manifests = None,
+    namespace: Namespace = "default",
+    listen: Annotated[str, Option(metavar="HOST:PORT", help="For the probes and /metrics.")] = "127.0.0.1:9181",
+    resync: Annotated[
+        int, Option(metavar="SECONDS", min=1, help="How often to read everything anew, past the caches.")
+    ] = 300,
+    deletion_window: Annotated[
+        int, Option(metavar="SECONDS", min=0, help="How long a deletion counts towards the guard. 0: only its own run.")
+    ] = 600,
+) -> None:
+    """Sync whenever the cluster or Consul changes. Replicas elect one leader.
+
+    \b
+    Examples:
+      service-exporter watch --stack prod
+      service-exporter watch --stack prod --listen 0.0.0.0:9181 --deletion-window 1800
+    """
+    from exporter.agent.status import parse_listen
+    from exporter.sync.stack import choose_stack
+    from exporter.watch.run import Watcher, WatchOptions
+
+    _log_to_stdout("%(asctime)s %(levelname)s %(message)s")
+    # It warns whenever there are more watches than pooled connections.
+    logging.getLogger("urllib3.connectionpool").setLevel(logging.ERROR)
+    options = WatchOptions(parse_listen(listen), resync, deletion_window, namespace)
+    Watcher(choose_stack(stack, overrides or [], manifests or []), options).run()
+
+
 def _log_to_stdout(layout: str) -> None:
     handler = logging.StreamHandler(sys.stdout)
     handler.setFormatter(logging.Formatter(layout))

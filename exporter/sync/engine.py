@@ -79,7 +79,7 @@ class Engine:
     def read(self, *args: str) -> bytes:
         """For commands that take no lock."""
         done = subprocess.run(
-            [_program(), *args, "--non-interactive"],
+            [find_pulumi(), *args, "--non-interactive"],
             cwd=self.directory,
             env=_environment({}),
             stdin=subprocess.DEVNULL,
@@ -95,7 +95,7 @@ class Engine:
         # A file, since a plugin that outlived a killed engine would hold a pipe open.
         with tempfile.TemporaryFile() as output:
             process = subprocess.Popen(
-                [*launcher, _program(), "--non-interactive", "--color=never", *args],
+                [*launcher, find_pulumi(), "--non-interactive", "--color=never", *args],
                 cwd=self.directory,
                 env=_environment(variables or {}),
                 stdin=subprocess.PIPE,
@@ -161,7 +161,7 @@ def errors_in(output: str) -> list[str]:
     return list(dict.fromkeys(errors))
 
 
-def _program() -> str:
+def find_pulumi() -> str:
     if found := shutil.which("pulumi"):
         return os.path.abspath(found)
     raise ExporterError("the Pulumi CLI is not on PATH; install it, or use `service-exporter plan`, which needs none")

@@ -2,7 +2,11 @@
 
 import time
 
+import urllib3
+from prometheus_client.parser import text_string_to_metric_families
+
 from tests.builders import config_map, load_balancer, node, service
+from tests.sandbox import free_port
 
 EDGE = {"address": "127.0.1.1", "default": True}
 EVERYTHING = {
@@ -31,9 +35,61 @@ def locks(stack):
     return list((stack.project.home / "state").glob(".pulumi/locks/**/*.json"))
 
 
-def wait_for(condition, seconds=90, explain=lambda: ""):
+def wait_for(condition, seconds=90, explain=lambda: "", pause=0.05):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"timed out\n{explain()}"
-        time.sleep(0.02)
+        time.sleep(pause)
     return result
+
+
+def samples(text):
+    families = text_string_to_metric_families(text)
+    return {s.name.removeprefix("service_exporter_"): s.value for family in families for s in family.samples}
+
+
+class Replica:
+    """A running `watch`."""
+
+    def __init__(self, stack, *args, env=None):
+        self.port = free_port()
+        self._log = stack.dir / f"watch-{self.port}.log"
+        with self._log.open("w") as log:
+            command = ["service-exporter", "watch", "--listen", f"127.0.0.1:{self.port}", *args]
+            self.process = stack.popen(*command, env=env, stdout=log)
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def get(self, path):
+        try:
+            response = urllib3.request("GET", f"http://127.0.0.1:{self.port}{path}", retries=False, timeout=10)
+        except urllib3.exceptions.HTTPError:
+            return 0, ""
+        return response.status, response.data.decode()
+
+    def metric(self, name):
+        return samples(self.get("/metrics")[1]).get(name, 0)
+
+    def until(self, condition, seconds=90):
+        return wait_for(condition, seconds, lambda: self.log)
+
+    def stop(self):
+        self.process.terminate()
+        try:
+            assert self.process.wait(90) == 0, self.log
+        finally:
+            self.process.end()
+
+    def settle(self, quiet=1.5):
+        """Waits until no pass has ended, and no update has run, for longer than a batch takes to end."""
+
+        def is_quiet():
+            before = self.metric("last_run_timestamp_seconds")
+            time.sleep(quiet)
+            lines = self.log
+            idle = lines.count("update:\n") + lines.count("Full update") <= self.metric("update_duration_seconds_count")
+            return idle and 0 < before == self.metric("last_run_timestamp_seconds")
+
+        self.until(is_quiet)

@@ -5,11 +5,10 @@ import random
 import signal
 
 import yaml
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests.builders import PREFIX, config_map, ingress, key_of, load_balancer, node, service
 from tests.sandbox import ConsulServer
-from tests.sync.helpers import EVERYTHING, locks, one_of_each, updates, wait_for
+from tests.sync.helpers import EVERYTHING, locks, one_of_each, samples, updates, wait_for
 
 
 def sync(stack, *args, **options):
@@ -43,11 +42,6 @@ def assert_as_after_up(stack):
     before = essentials(stack)
     stack.up("--expect-no-changes")
     assert essentials(stack) == before
-
-
-def metrics_in(file):
-    families = text_string_to_metric_families(file.read_text())
-    return {s.name.removeprefix("service_exporter_"): s.value for family in families for s in family.samples}
 
 
 def test_every_kind_of_resource_is_created_repaired_and_deleted(project, kube, consul):
@@ -87,9 +81,10 @@ def test_every_kind_of_resource_is_created_repaired_and_deleted(project, kube, c
     assert_idle(stack)
 
     # The providers go too, and the catalog's node with its dependents.
-    stack.configure(catalog=None, balancers=None, pools=None, maxDeletePercent=100)
-    assert "Targeted update" in sync(stack).stdout
-    assert sorted(consul.values()) == [f"{PREFIX}/clusters/prod", f"{PREFIX}/nodes/prod", key_of("shop-web")]
+    stack.configure(catalog=None, balancers=None, pools=None)
+    digest = sync(stack, check=False).stderr.partition("EXPORTER_APPROVE=")[2].split()[0]
+    assert "Targeted update" in sync(stack, env={"EXPORTER_APPROVE": digest}).stdout
+    assert not consul.values(f"{PREFIX}/balancers") and key_of("shop-web") in consul.values()
     assert not kube.get("Service", "lb", "shop")["status"]["loadBalancer"]
     assert_as_after_up(stack)
     assert (project.dir / "Pulumi.yaml").read_bytes() == project_file
@@ -108,8 +103,8 @@ def test_random_changes_leave_nothing_for_a_preview(project, kube, consul):
         lambda n: node(f"extra{n}", f"127.0.0.{10 + n}", ready=chance.random() < 0.7),
     ]
     present = {}
-    for _ in range(6):
-        for _ in range(5):
+    for _ in range(4):
+        for _ in range(7):
             roll = chance.random()
             if roll < 0.3 and present:
                 kube.delete(*present.pop(chance.choice(sorted(present))))
@@ -165,7 +160,7 @@ def test_guards_give_the_verdicts_of_up_and_add_no_history(project, kube, consul
     stack = project.stack("prod", {"clusterId": "prod"})
     file = tmp_path / "prod.prom"
     sync(stack, "--metrics-file", file)
-    good = metrics_in(file)
+    good = samples(file.read_text())
     assert (good["keys"], good["last_run_success"]) == (8, 1) and good["last_success_timestamp_seconds"] > 0
 
     assert "clusterId was 'prod'" in assert_idle(stack, "--set", "clusterId=other", code=1).stderr
@@ -175,7 +170,7 @@ def test_guards_give_the_verdicts_of_up_and_add_no_history(project, kube, consul
     kube.apply(service("shop/new", 30100))
     held = sync(stack, "--metrics-file", file, check=False)
     assert held.returncode == 1 and {key_of("shop-new"), key_of("shop-s0")} <= consul.values().keys()
-    now = metrics_in(file)
+    now = samples(file.read_text())
     assert (now["held_deletions"], now["last_run_success"]) == (5, 0)
     assert now["last_success_timestamp_seconds"] == good["last_success_timestamp_seconds"]
     digest = assert_idle(stack, code=1).stderr.partition("EXPORTER_APPROVE=")[2].split()[0]

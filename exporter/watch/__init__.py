@@ -1,0 +1,1 @@
+"""`sync`, whenever the cluster or Consul changes."""

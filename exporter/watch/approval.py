@@ -1,0 +1,30 @@
+"""Approving a guard without restarting `watch`: the digests go into a Consul key."""
+
+import re
+import shlex
+from dataclasses import replace
+
+from exporter.config.load import Config
+from exporter.consul.client import KeyValue
+from exporter.plan.result import Plan
+from exporter.settings import Settings
+
+
+def approval_key(settings: Settings) -> str:
+    return f"{settings.kv_prefix}/leadership/{settings.cluster_id}-watch-approve"
+
+
+def with_approvals(config: Config, stored: KeyValue | None) -> Config:
+    digests = re.findall(r"[a-z]+-[0-9a-f]{12}", stored.value.decode(errors="replace")) if stored else []
+    approve = (*config.settings.approve, *digests)
+    return replace(config, settings=config.settings.model_copy(update={"approve": approve}))
+
+
+def with_approval_commands(plan: Plan, datacenter: str) -> Plan:
+    """The planner's commands start with EXPORTER_APPROVE= and all the digests that the plan needs."""
+    put = ["consul", "kv", "put", *([f"-datacenter={datacenter}"] if datacenter else []), approval_key(plan.settings)]
+    verdicts = (
+        replace(each, command=shlex.join([*put, each.command.split()[0].partition("=")[2]])) if each.digest else each
+        for each in plan.verdicts
+    )
+    return replace(plan, verdicts=tuple(verdicts))

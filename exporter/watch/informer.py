@@ -1,0 +1,141 @@
+"""Lists one collection and follows its watch."""
+
+import json
+import logging
+import random
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+
+import urllib3
+
+from exporter.cluster.api import ApiError, Json, KubeApi
+from exporter.cluster.live import Query, to_object
+from exporter.errors import ExporterError
+from exporter.plan.objects import ClusterObject
+from exporter.watch.pacing import Backoff
+
+log = logging.getLogger(__name__)
+
+# A watch is short, because its end is the only sign of life that a quiet one gives.
+WATCH_SECONDS = (20, 30)
+LATE_SECONDS = 10
+SHORTEST_WATCH_SECONDS = 1
+LONGEST_RETRY_SECONDS = 5
+
+
+class Store:
+    """Objects hold only what can alter a plan, so a heartbeat leaves them equal."""
+
+    def __init__(self) -> None:
+        self._objects: dict[str, ClusterObject] = {}
+        self._lock = threading.Lock()
+
+    def objects(self) -> list[ClusterObject]:
+        with self._lock:
+            return [self._objects[owner] for owner in sorted(self._objects)]
+
+    def replace(self, objects: Iterable[ClusterObject]) -> None:
+        with self._lock:
+            self._objects = {each.owner: each for each in objects}
+
+    def apply(self, event: Json) -> bool:
+        """Whether it changed anything."""
+        if event["type"] == "BOOKMARK":
+            return False
+        found = to_object(event["object"])
+        with self._lock:
+            if event["type"] == "DELETED":
+                return self._objects.pop(found.owner, None) is not None
+            if self._objects.get(found.owner) == found:
+                return False
+            self._objects[found.owner] = found
+            return True
+
+
+class Informer:
+    """Its store may be used only while `problem` is None."""
+
+    def __init__(self, connect: Callable[[], KubeApi], query: Query, on_change: Callable[[], None]) -> None:
+        self._connect, self._on_change = connect, on_change
+        self._place, self._selector = query
+        self._stopped = threading.Event()
+        self.store = Store()
+        self.problem: str | None = f"{self._place.path} has not been listed yet"
+        self.failure: Exception | None = None  # why; None while it is merely being listed
+        self.events = 0
+
+    def start(self) -> "Informer":
+        threading.Thread(target=self._run, name=self._place.path, daemon=True).start()
+        return self
+
+    def stop(self) -> None:
+        """The thread ends with its current watch."""
+        self._stopped.set()
+
+    def _run(self) -> None:
+        backoff = Backoff(0.25, LONGEST_RETRY_SECONDS)
+        while not self._stopped.is_set():
+            started = time.monotonic()
+            try:
+                self._follow(self._connect())
+            except Exception as error:  # whatever answered, this thread must go on
+                self._failed(error)
+            if time.monotonic() - started > WATCH_SECONDS[0]:
+                backoff.failures = 0
+            self._stopped.wait(backoff.next_delay())
+
+    def _failed(self, error: Exception) -> None:
+        """Anything but a watch's orderly end leads to a new list. Resuming would plan from the past as it caught up."""
+        if isinstance(error, ApiError) and error.status == 410:
+            self.problem = f"{self._place.path} is being listed again"
+            return
+        problem = str(error) if isinstance(error, ExporterError) else f"cannot follow {self._place.path}: {error!r}"
+        if self.failure is None and not self._stopped.is_set():
+            log.warning("%s", problem)
+        self.problem, self.failure = problem, error
+
+    def _follow(self, api: KubeApi) -> None:
+        listing = api.list(self._place, to_object, self._selector)
+        self.store.replace(listing.items)
+        version = listing.resource_version
+        del listing
+        while not self._stopped.is_set():
+            started = time.monotonic()
+            version = self._watch(api, version)
+            self._stopped.wait(started + SHORTEST_WATCH_SECONDS - time.monotonic())
+
+    def _watch(self, api: KubeApi, version: str) -> str:
+        seconds = random.randint(*WATCH_SECONDS)
+        query = {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(seconds)}
+        query |= self._selector | {"resourceVersion": version}
+        response = api.open("watch", self._place, query, stream_seconds=seconds + LATE_SECONDS)
+        try:
+            if self.problem:
+                self.problem = self.failure = None
+                self._on_change()
+            for event in map(json.loads, _lines(response.stream(65536))):
+                if event["type"] == "ERROR":
+                    status = event["object"]
+                    raise ApiError(f"the watch of {self._place.path} failed: {status['message']}", status["code"])
+                self.events += 1
+                version = event["object"]["metadata"]["resourceVersion"]
+                if self._stopped.is_set():
+                    break
+                if self.store.apply(event):
+                    self._on_change()
+        except urllib3.exceptions.HTTPError as error:
+            raise ApiError(f"the API server {api.host} broke off the watch of {self._place.path}: {error}") from None
+        finally:
+            response.close()
+            response.release_conn()
+        return version
+
+
+def _lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    rest = b""
+    for chunk in chunks:
+        *lines, rest = (rest + chunk).split(b"\n")
+        yield from filter(bytes.strip, lines)
+    if rest.strip():
+        yield rest

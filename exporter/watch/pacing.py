@@ -1,0 +1,62 @@
+"""When to act: after a burst of changes, and after a failure."""
+
+import random
+import threading
+import time
+from dataclasses import dataclass
+
+QUIET_STEP_SECONDS = 0.1
+LONGEST_QUIET_SECONDS = 1
+LONGEST_BATCH_SECONDS = 10
+
+
+@dataclass
+class Backoff:
+    first: float
+    longest: float
+    failures: int = 0
+
+    def next_delay(self) -> float:
+        """Doubles up to `longest`, with jitter so that replicas and clusters do not retry in step."""
+        self.failures += 1
+        return min(self.first * 2.0 ** min(self.failures - 1, 30), self.longest) * random.uniform(0.75, 1)
+
+
+@dataclass(frozen=True)
+class Batch:
+    first: float
+    last: float
+    count: int = 1
+
+    @property
+    def due(self) -> float:
+        """A lone change is acted on almost at once. The more there are, the longer a pause must be to end the burst."""
+        quiet = min(QUIET_STEP_SECONDS * self.count, LONGEST_QUIET_SECONDS)
+        return min(self.last + quiet, self.first + LONGEST_BATCH_SECONDS)
+
+
+class Changes:
+    """Any thread reports a change, and the main loop takes them in batches."""
+
+    def __init__(self) -> None:
+        self._arrived = threading.Condition()
+        self._batch: Batch | None = None
+
+    def report(self) -> None:
+        with self._arrived:
+            now, batch = time.monotonic(), self._batch
+            self._batch = Batch(batch.first, now, batch.count + 1) if batch else Batch(now, now)
+            self._arrived.notify()
+
+    def take(self, seconds: float) -> bool:
+        """Waits at most that long for a batch to be due."""
+        deadline = time.monotonic() + seconds
+        with self._arrived:
+            while True:
+                now = time.monotonic()
+                if self._batch and self._batch.due <= now:
+                    self._batch = None
+                    return True
+                if now >= deadline:
+                    return False
+                self._arrived.wait(min(self._batch.due if self._batch else deadline, deadline) - now)

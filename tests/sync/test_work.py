@@ -1,0 +1,118 @@
+"""Choosing an update, and reading the engine's errors, with no servers."""
+
+from pathlib import Path
+
+import pytest
+
+from exporter.config.load import config_from
+from exporter.declare import names
+from exporter.plan.keys import resource_name
+from exporter.plan.outputs import stack_outputs
+from exporter.sync.drift import Observed
+from exporter.sync.engine import errors_in
+from exporter.sync.state import Address, parse_state
+from exporter.sync.update import run_update
+from exporter.sync.work import MOST_TARGETS, Work, find_work
+from tests.builders import key_of, node, plan_for, published_by, service
+
+URN = "urn:pulumi:prod::fleet::"
+PROVIDER = f"{URN}pulumi:providers:consul::default_1"
+CONFIG = config_from({"exporter:clusterId": "prod"}, Path(), "fleet", "prod")
+
+
+def cluster(count, **annotations):
+    return [node("n1", "127.0.0.2"), *(service(f"shop/s{n}", 20000 + n, annotations) for n in range(count))]
+
+
+def resources_of(plan):
+    found = [
+        {"urn": f"{URN}pulumi:pulumi:Stack::fleet-prod", "outputs": stack_outputs(plan, "")},
+        {"urn": PROVIDER, "inputs": {"version": names.provider_version("consul"), "__internal": {}}},
+    ]
+    for key, entry in plan.entries.items():
+        values = {"keys": [{"path": key, "value": entry.value, "flags": entry.flags, "delete": True, "__defaults": []}]}
+        urn = f"{URN}{names.KEYS_TYPE}::{resource_name(key)}"
+        found.append({"urn": urn, "inputs": values, "outputs": values, "provider": f"{PROVIDER}::id"})
+    return found
+
+
+def work_for(before, after, edit=lambda resources: None, published=None):
+    old = plan_for(before)
+    resources = resources_of(old)
+    edit(resources)
+    typed = [each | {"type": each["urn"].split("::")[2]} for each in resources]
+    published = published or published_by(old)
+    state = parse_state({"deployment": {"resources": typed}})
+    return find_work(plan_for(after, published), CONFIG, published, state, Observed())
+
+
+def steps(work):
+    return {address.name: step for address, step in work.steps.items()}
+
+
+def test_inputs_that_a_provider_adds_are_no_change():
+    assert not work_for(cluster(3), cluster(3))
+
+
+def test_only_drift_needs_a_refresh():
+    edited = work_for(cluster(1), cluster(1, **{"load-balancer-dns-name": "a.example"}))
+    assert (steps(edited), edited.refresh) == ({key_of("shop-s0"): "update"}, False)
+    lost = work_for(cluster(1), cluster(1), published=published_by(plan_for(cluster(0))))
+    assert (steps(lost), lost.refresh) == ({key_of("shop-s0"): "repair"}, True)
+
+
+def test_a_key_that_only_the_state_has_is_deleted_and_one_that_it_lost_is_adopted():
+    gone = work_for(cluster(2), cluster(1), published=published_by(plan_for(cluster(1))))
+    assert steps(gone) == {key_of("shop-s1"): "delete"}
+    assert steps(work_for(cluster(1), cluster(1), lambda resources: resources.pop())) == {key_of("shop-s0"): "create"}
+
+
+def test_a_hold_targets_no_delete():
+    work = work_for(cluster(6), cluster(1), published=published_by(plan_for(cluster(5))))
+    assert "delete" not in work.steps.values()
+
+
+@pytest.mark.parametrize(
+    ("after", "edit", "reason"),
+    [
+        (3, lambda resources: resources[1]["inputs"].update(version="0.1.0"), "provider"),
+        (3, lambda resources: resources[1]["inputs"].update(address="old:8500"), "provider"),
+        (3, lambda resources: resources[2].update(delete=True), "replacement"),
+        (2, lambda resources: resources[2].update(dependencies=[resources[-1]["urn"]]), "depends"),
+        (3, lambda resources: resources.append({"urn": f"{URN}{names.KEYS_TYPE}::a*"}), "wildcard"),
+        (MOST_TARGETS + 4, lambda resources: None, "resources change"),
+    ],
+)
+def test_a_full_update_where_targets_will_not_do(after, edit, reason):
+    work = work_for(cluster(3), cluster(after), edit)
+    assert reason in work.full and not work.targets
+
+
+def test_another_programs_resources_are_never_targets():
+    bucket = {"urn": f"{URN}aws:s3:Bucket::logs", "provider": f"{URN}pulumi:providers:aws::default::id"}
+    provider = {"urn": f"{URN}pulumi:providers:aws::default"}
+    work = work_for(cluster(1), cluster(2), lambda resources: resources.extend([provider, bucket]))
+    assert {address.type for address in work.targets} == {names.KEYS_TYPE} and work.foreign == (bucket["urn"],)
+
+
+def test_a_partial_program_cannot_run_without_targets():
+    with pytest.raises(ValueError, match="no target"):
+        run_update(None, None, plan_for(cluster(1)), Work({Address(names.KEYS_TYPE, "a"): "create"}))
+
+
+def test_the_engines_errors_become_one_line_each():
+    output = """Updating (prod):
+ +  consul:index:Keys a/b creating (0s) error: early copy
+Diagnostics:
+  pulumi:pulumi:Stack (fleet-prod):
+    warning: using a plugin from $PATH
+    error: update failed
+
+  consul:index:Keys (a/b):
+    error: 1 error occurred:
+    \t* failed to write: 403
+
+Resources:
+    1 unchanged
+"""
+    assert errors_in(output) == ["a/b: 1 error occurred: * failed to write: 403"]
