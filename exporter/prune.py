@@ -1,5 +1,6 @@
 """Finds what a cluster has left in Consul that no `pulumi up` will remove."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from exporter.cluster.read import connect
@@ -12,8 +13,11 @@ from exporter.plan.guards import Guards
 from exporter.plan.keys import belongs_to_cluster, is_service_key, leader_key, marker_key
 from exporter.plan.marker import markers
 from exporter.plan.objects import Ingress, Service
+from exporter.plan.ownership import records_by_owner
 from exporter.plan.published import StackState
 from exporter.plan.result import Verdict
+from exporter.routes.keys import parse_key
+from exporter.routes.pools import Pool
 from exporter.run import Run, read_and_plan
 
 
@@ -40,8 +44,13 @@ def find_unclaimed(config: Config, stack: StackState) -> Pruning:
     listed = {each.key: each for each in read_keys(ConsulClient(config.consul), config.settings)}
     run = read_and_plan(config, stack=stack)
     plan = run.plan
-    orphans = [change.key for change in (*plan.changes, *plan.withheld) if change.action == "delete"]
-    labelled = [*(("leftover", key) for key in plan.leftovers), *(("orphan", key) for key in sorted(orphans))]
+    is_live = _liveness(run)
+    deletes = [change for change in (*plan.changes, *plan.withheld) if change.action == "delete"]
+    orphans = [change.key for change in deletes if not is_live(change.key, change.owner)]
+    had = records_by_owner(config.settings, run.inputs.snapshot, run.inputs.published)
+    owners = {key: owner for owner, keys in had.items() for key in keys}
+    leftovers = [key for key in plan.leftovers if not is_live(key, owners.get(key, ""))]
+    labelled = [*(("leftover", key) for key in leftovers), *(("orphan", key) for key in sorted(orphans))]
     verdicts = [v for v in plan.blocked_by("stop", "stop-up", "hold") if v.action != "hold" or orphans]
     if len(plan.leftovers) > 1 and not _has_records(run):
         # No key here matches the cluster that was read, so it may be the wrong one.
@@ -50,21 +59,51 @@ def find_unclaimed(config: Config, stack: StackState) -> Pruning:
         )
         verdict = Guards(config.settings, stack).verdict("prune", "stop", reason, plan.leftovers)
         verdicts += [] if verdict.approved else [verdict]
-    wanted = {status.target.owner for status in plan.statuses}
-    with_status = [each for each in run.inputs.snapshot.objects if isinstance(each, Service | Ingress)]
+    instances = [change for change in plan.instance_changes if change.action == "delete"]
     return Pruning(
         keys=[(label, listed[key]) for label, key in labelled if key in listed],
-        instances=[change.key for change in plan.instance_changes if change.action == "delete"],
+        instances=[change.key for change in instances if not is_live(change.key, change.owner)],
         verdicts=verdicts,
-        statuses=[
-            each
-            for each in with_status
-            if each.status.ours
-            and each.owner not in wanted
-            and config.settings.covers(each.namespace)
-            and run.inputs.snapshot.live
-        ],
+        statuses=_stale_statuses(run) if _has_its_settings(run) else [],
     )
+
+
+def _has_its_settings(run: Run) -> bool:
+    """False if a stack publishes this cluster and we were not given it, so we cannot know what it asks for."""
+    settings = run.plan.settings
+    marker = markers(settings.kv_prefix, run.inputs.published).get(settings.cluster_id)
+    return bool(run.config.stack or not (marker and marker.stack))
+
+
+def _liveness(run: Run) -> Callable[[str, str], bool]:
+    """Tells whether a key or instance that the plan does not want may still carry its owner's traffic."""
+    plan, informed = run.plan, _has_its_settings(run)
+    moving = {change.owner for change in (*plan.changes, *plan.instance_changes) if change.action == "create"}
+    existing = {each.owner for each in run.inputs.snapshot.objects}
+
+    def is_live(name: str, owner: str) -> bool:
+        if not informed and (owner in existing or parse_key(plan.settings.kv_prefix, name)):
+            return True
+        return owner in moving
+
+    return is_live
+
+
+def _stale_statuses(run: Run) -> list[Service | Ingress]:
+    """Those with one of this stack's addresses: another stack may serve the same cluster."""
+    settings, snapshot = run.plan.settings, run.inputs.snapshot
+    ranges = [
+        text
+        for name, each in settings.balancers.items()
+        for text in (each.address, *each.shared_pool, *settings.pools.get(name, ()))
+    ]
+    ours, wanted = Pool(ranges), {status.target.owner for status in run.plan.statuses}
+    return [
+        each
+        for each in (snapshot.objects if snapshot.live else ())
+        if isinstance(each, Service | Ingress) and each.owner not in wanted and settings.covers(each.namespace)
+        if each.status.ours and all(address in ours for address in each.status.addresses)
+    ]
 
 
 def find_all(config: Config, stack: StackState) -> Pruning:

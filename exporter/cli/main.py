@@ -64,6 +64,8 @@ def main() -> None:
         print("error: interrupted", file=sys.stderr)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        print(plain(f"error: {error.filename or 'system'}: {error.strerror or error}"), file=sys.stderr)
     except typer.TyperException as error:
         # Left to Typer, a usage error would exit 2, which a pipeline takes for "changes found".
         error.show()  # type: ignore[attr-defined]

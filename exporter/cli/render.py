@@ -1,5 +1,6 @@
 """`render`."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -43,6 +44,8 @@ def render(
     from exporter.tree.layout import tree_files
 
     config = load_config(stack, overrides or [], manifests=manifests or [])
+    if certificates and not os.path.isdir(certificates):
+        raise ExporterError(f"--certificates {certificates} is not a folder; correct the path")
     tree = folder.open_tree(out)
     published = folder.published_in(tree) if offline else None
     # The tree remembers its clusterId and kvPrefix as a stack's outputs do.

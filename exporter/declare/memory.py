@@ -3,6 +3,9 @@
 These are the calls behind StackReference. Unlike it they answer at once, and leave no resource in the state.
 """
 
+import json
+import subprocess
+from collections.abc import Iterable
 from typing import Any
 
 import pulumi
@@ -21,17 +24,31 @@ def keys_in_state() -> frozenset[str]:
 
     Never ask it of a stack without outputs: CLI 3.125 crashes if there is no state at all.
     """
-    found = _ask("readStackResourceOutputs", "stackName").values()
-    return frozenset(
-        key["path"] for each in found if each["type"] == KEYS_TYPE for key in each["outputs"].get("keys") or ()
-    )
+    return _paths(_ask("readStackResourceOutputs", "stackName").values())
+
+
+def keys_without_outputs() -> frozenset[str]:
+    """For a stack that has never finished a run. One that was killed has keys all the same, so the CLI is asked."""
+    try:
+        exported = json.loads(_export())
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return frozenset()
+    return _paths(exported.get("deployment", {}).get("resources") or ())
+
+
+def _paths(resources: Iterable[dict[str, Any]]) -> frozenset[str]:
+    keys = (each.get("outputs", {}).get("keys") or () for each in resources if each["type"] == KEYS_TYPE)
+    return frozenset(key["path"] for found in keys for key in found)
+
+
+def _full_name() -> str:
+    """A file backend of the old layout has no organization, and takes only the bare name."""
+    organization = pulumi.runtime.settings.SETTINGS.organization
+    return f"{organization}/{pulumi.get_project()}/{pulumi.get_stack()}" if organization else pulumi.get_stack()
 
 
 def _ask(function: str, argument: str) -> dict[str, Any]:
-    stack = pulumi.get_stack()
-    # A file backend of the old layout has no organization, and takes only the bare name.
-    if organization := pulumi.runtime.settings.SETTINGS.organization:
-        stack = f"{organization}/{pulumi.get_project()}/{stack}"
+    stack = _full_name()
     try:
         answer = _invoke(f"pulumi:pulumi:{function}", {argument: stack})
     except Exception as error:  # The SDK raises nothing narrower.
@@ -40,6 +57,15 @@ def _ask(function: str, argument: str) -> dict[str, Any]:
 
 
 # The file backend cannot be read while it saves a checkpoint, as it does when this run registers its stack.
-@tenacity.retry(stop=tenacity.stop_after_attempt(8), wait=tenacity.wait_exponential(0.05), reraise=True)
+_retried = tenacity.retry(stop=tenacity.stop_after_attempt(6), wait=tenacity.wait_exponential(0.05), reraise=True)
+
+
+@_retried
 def _invoke(token: str, arguments: dict[str, str]) -> Any:
     return pulumi.runtime.invoke(token, arguments).value
+
+
+@_retried
+def _export() -> bytes:
+    command = ["pulumi", "stack", "export", "--stack", _full_name(), "--non-interactive"]
+    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=60).stdout

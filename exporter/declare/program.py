@@ -50,7 +50,7 @@ def apply(plan: Plan, config: Config, wanted: Wanted = everything) -> None:
 def _plan(config: Config) -> Run:
     overlay = _overlay(config)
     outputs = memory.last_outputs()
-    stack = StackState(config.stack_id, outputs, keys=None if outputs else frozenset())
+    stack = StackState(config.stack_id, outputs, keys=None if outputs else memory.keys_without_outputs())
     run = read_and_plan(config, stack=stack, overlay=overlay)
     unclaimed = run.plan.leftovers or run.plan.withheld or any(each.action == "delete" for each in run.plan.changes)
     return run.with_state(replace(stack, keys=memory.keys_in_state())) if unclaimed and stack.keys is None else run

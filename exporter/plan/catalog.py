@@ -29,30 +29,30 @@ def plan_catalog(
     addresses = {node.name: node.addresses[0] for node in nodes if node.addresses}
     ring = Ring(list(addresses))
     instances = {}
-    for name, (owner, port) in _services(exports, published, findings).items():
-        for node in ring.pick(name, settings.catalog_max_instances):
-            instance = Instance(f"{name}@{node}", name, addresses[node], port, owner)
+    for folded, (name, owner, port) in _services(exports, published, findings).items():
+        for node in ring.pick(folded, settings.catalog_max_instances):
+            instance = Instance(f"{folded}@{node}", name, addresses[node], port, owner)
             instances[instance.id] = instance
     return dict(sorted(instances.items()))
 
 
-def _services(exports: Exports, published: Published, findings: Findings) -> dict[str, tuple[str, int]]:
-    """The owner and port for each catalog name."""
-    before = {each.name: (each.owner, each.port) for _, each in sorted(published.instances.items())}
+def _services(exports: Exports, published: Published, findings: Findings) -> dict[str, tuple[str, str, int]]:
+    """Each name with its owner and port, by the name in lower case: Consul does not tell cases apart."""
+    before = {i.name.lower(): (i.name, i.owner, i.port) for _, i in sorted(published.instances.items())}
+    owners = {folded: owner for folded, (_, owner, _) in before.items()}
     # A held Service keeps an instance for as long as it keeps the key with that port.
     held = [(each.owner, json_object(each.value).get("port")) for each in exports.entries.values() if each.held]
-    services = {name: service for name, service in before.items() if service in held}
-    incumbents_first = sorted(exports.records, key=lambda each: before.get(each.id, ("",))[0] != each.service.owner)
-    for record in incumbents_first:
+    services = {folded: service for folded, service in before.items() if service[1:] in held}
+    for record in sorted(exports.records, key=lambda each: owners.get(each.id.lower()) != each.service.owner):
         name, owner = record.id, record.service.owner
-        holder = services.get(name, (owner,))[0]
+        holder = services.get(name.lower(), (name, owner))[1]
         if holder != owner:
             findings.error(owner, f"{holder} keeps the catalog name {quoted(name)}; rename one, or add an id-prefix")
-        elif problem := key_problem(name):
+        elif problem := key_problem(name) if name.isascii() else "it is not ASCII":
             findings.error(owner, f"the catalog name {quoted(name)} cannot be stored: {problem}; change the id-prefix")
         else:
-            services[name] = (owner, record.node_port)
-            if len(name) > _MAX_DNS_LABEL or not (name.isascii() and name.replace("-", "").isalnum()):
+            services[name.lower()] = (name, owner, record.node_port)
+            if len(name) > _MAX_DNS_LABEL or not name.replace("-", "").isalnum():
                 findings.warn(
                     owner,
                     f"Consul's DNS cannot answer for {quoted(name)}; "

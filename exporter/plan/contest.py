@@ -9,13 +9,19 @@ from dataclasses import dataclass, field
 
 from exporter.routes.claims import Claim
 
+Part = Sequence[Claim]  # granted whole or not at all, and known by its first claim
+
 
 @dataclass(frozen=True)
 class Bid:
     owner: str
-    needs: Sequence[Claim]  # all or nothing
-    any_of: Sequence[Claim] = ()  # each by itself, but at least one
-    extras: Sequence[Claim] = ()  # each by itself
+    needs: Part
+    any_of: Sequence[Part] = ()  # each by itself, but at least one
+    extras: Sequence[Part] = ()  # each by itself
+
+    @property
+    def claims(self) -> list[Claim]:
+        return [claim for part in (self.needs, *self.any_of, *self.extras) for claim in part]
 
 
 @dataclass(frozen=True)
@@ -83,15 +89,17 @@ def _round(
     kept = _seat_incumbents(bids, incumbents.claims, ledger)
     outcome, upset = Outcome(ledger, dict(known_losers)), {}
     for bid in bids:
-        asked = [claim for claim in (*bid.needs, *bid.any_of, *bid.extras) if (bid.owner, claim) not in kept]
         clashes = {
             claim: clash
-            for claim in asked
-            if (clash := ledger.clash(bid.owner, claim) or elsewhere.clash(bid.owner, claim))
+            for claim in bid.claims
+            if (bid.owner, claim) not in kept
+            and (clash := ledger.clash(bid.owner, claim) or elsewhere.clash(bid.owner, claim))
         }
+        parts = (*bid.any_of, *bid.extras)
+        denied = {part[0]: clashes[claim] for part in parts for claim in reversed(part) if claim in clashes}
         fatal = [clashes[claim] for claim in bid.needs if claim in clashes]
-        if bid.any_of and all(claim in clashes for claim in bid.any_of):
-            fatal.append(clashes[bid.any_of[0]])
+        if bid.any_of and all(part[0] in denied for part in bid.any_of):
+            fatal.append(denied[bid.any_of[0][0]])
         if fatal:
             outcome.losers[bid.owner] = fatal[0]
             granted = incumbents.if_broken(bid.owner)
@@ -99,8 +107,8 @@ def _round(
             if gives_up or any(ledger.clash(bid.owner, claim) for claim in granted):
                 upset[bid.owner] = fatal[0]
         else:
-            granted = [claim for claim in asked if claim not in clashes]
-            outcome.denied[bid.owner] = clashes
+            granted = [*bid.needs, *(claim for part in parts if part[0] not in denied for claim in part)]
+            outcome.denied[bid.owner] = denied
         for claim in granted:
             ledger.grant(bid.owner, claim)
     return outcome, upset
@@ -114,7 +122,7 @@ def _seat_incumbents(
     for unchanged_only in (True, False):
         for bid in bids:
             had = dict(incumbents.get(bid.owner, ()))
-            for claim in (*bid.needs, *bid.any_of, *bid.extras) if had else ():
+            for claim in bid.claims if had else ():
                 is_due = claim.resource in had and (had[claim.resource] == claim.terms) == unchanged_only
                 if is_due and not ledger.clash(bid.owner, claim):
                     ledger.grant(bid.owner, claim)

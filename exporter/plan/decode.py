@@ -10,6 +10,9 @@ from exporter.plan.objects import FIELD_MANAGER, ClusterObject
 Json = Mapping[str, Any]
 
 DEFAULT_AFFINITY_SECONDS = 10800
+# A little under the API server's limits.
+_ROOMY_DATA_BYTES = 1000 * 1024
+_ROOMY_ANNOTATION_BYTES = 250 * 1024
 # Other annotations change often and can be large. "exporter" also catches misspellings of our own prefixes.
 _ANNOTATION_MARKS = ("exporter", "service.beta.", "service.alpha.", "cloud.google.com/", "kubernetes.io/ingress.")
 
@@ -135,12 +138,24 @@ def _ingress(body: Json) -> objects.Ingress:
     )
 
 
+def _why_unwritable(body: Json) -> str:
+    def size(*maps: Json) -> int:
+        return sum(len(f"{name}{value}".encode(errors="replace")) for each in maps for name, value in each.items())
+
+    if body.get("immutable"):
+        return "it is immutable"
+    if _part(body, "binaryData").keys() & {"bind-ip", "status"}:
+        return "its binaryData has one of those keys"
+    data, notes = size(_part(body, "data"), _part(body, "binaryData")), size(_part(body, "metadata", "annotations"))
+    return "it is nearly full" if data > _ROOMY_DATA_BYTES or notes > _ROOMY_ANNOTATION_BYTES else ""
+
+
 def _config_map(body: Json) -> objects.ConfigMap:
     return objects.ConfigMap(
         **_identity(body),
         labels=_part(body, "metadata", "labels"),
         data=_part(body, "data"),
-        immutable=bool(body.get("immutable")),
+        unwritable=_why_unwritable(body),
         patched=any(each.get("manager") == FIELD_MANAGER for each in _items(body["metadata"], "managedFields")),
     )
 

@@ -10,7 +10,7 @@ from exporter.plan.go_json import without_decomposed
 from exporter.plan.key_template import parse_template
 from exporter.plan.keys import cluster_owner, key_problem, service_key, size_problem
 from exporter.plan.objects import Service, Snapshot
-from exporter.plan.ownership import records_by_owner, stranger_on_port
+from exporter.plan.ownership import port_taken, records_by_owner
 from exporter.plan.published import Entry, Published, owned
 from exporter.plan.record import Record, find_target
 from exporter.routes.claims import Claim
@@ -54,7 +54,9 @@ def plan_exports(settings: Settings, snapshot: Snapshot, published: Published, f
     pending = {owner for owner, wish in wishes.items() if wish.pending}
 
     def held_claims(owner: str) -> list[Claim]:
-        return [Claim(key, owner) for key in _last_good(services[owner], had.get(owner, {}), snapshot, Findings())]
+        return [
+            Claim(key, owner) for key in _last_good(services[owner], had.get(owner, {}), settings, snapshot, Findings())
+        ]
 
     outcome = settle(
         [Bid(owner, [Claim(key, owner) for key in wish.records]) for owner, wish in wishes.items()],
@@ -71,7 +73,7 @@ def plan_exports(settings: Settings, snapshot: Snapshot, published: Published, f
     held = broken | pending | set(outcome.losers)
     entries: dict[str, Entry] = {}
     for owner in held:
-        entries |= _last_good(services[owner], had.get(owner, {}), snapshot, findings)
+        entries |= _last_good(services[owner], had.get(owner, {}), settings, snapshot, findings)
     records = []
     for owner, wish in wishes.items():
         for key, value in wish.values.items() if owner not in outcome.losers else ():
@@ -146,12 +148,14 @@ def _value(record: Record, findings: Findings) -> str:
     return value
 
 
-def _last_good(service: Service, had: Mapping[str, Entry], snapshot: Snapshot, findings: Findings) -> dict[str, Entry]:
+def _last_good(
+    service: Service, had: Mapping[str, Entry], settings: Settings, snapshot: Snapshot, findings: Findings
+) -> dict[str, Entry]:
     kept = {}
     for key, entry in had.items():
         value = without_decomposed(entry.value)
-        if stranger := stranger_on_port(entry, service, snapshot):
-            findings.warn(service.owner, f"its last good key {key} is given up: {stranger.owner} now has its node port")
+        if taken := port_taken(entry, service, settings, snapshot):
+            findings.warn(service.owner, f"its last good key {key} is given up: {taken}")
         elif not key_problem(key) and not size_problem(value):
             kept[key] = owned(value, service.owner, held=True)
     return kept

@@ -29,6 +29,11 @@ def _pair(first: int, second: int) -> int:
     return _fnv(struct.pack("<QQ", first, second))
 
 
+@lru_cache(maxsize=256)
+def _field(name: str, value_hash: int) -> int:
+    return _pair(_hash(name), value_hash)
+
+
 def _hash(value: Any) -> int:
     if isinstance(value, str):
         return _fnv(value.encode())
@@ -41,5 +46,5 @@ def _hash(value: Any) -> int:
     if isinstance(value, list):
         return reduce(lambda running, item: _pair(running, _hash(item)), value, 0)
     if isinstance(value, dict):
-        return reduce(lambda running, key: running ^ _pair(_hash(key), _hash(value[key])), value, 0)
+        return reduce(lambda running, key: running ^ _field(key, _hash(value[key])), value, 0)
     return _fnv(struct.pack("<d", 0.0 if value is None else value))

@@ -1,10 +1,12 @@
 """JSON as Go's encoding/json reads and writes it, so that our bytes equal kube-service-exporter's."""
 
+import itertools
 import json
 import math
 import re
 import unicodedata
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any, NoReturn
 
 MAX_DEPTH = 100
@@ -23,7 +25,7 @@ def loads(text: str) -> Any:
 def dumps(value: Any) -> str:
     """Maps are sorted by key, as Go sorts them."""
     if isinstance(value, str):
-        return json.dumps(value, ensure_ascii=False).translate(_HTML_ESCAPES)
+        return _quoted(value)
     if isinstance(value, float):
         return _format_number(value)
     if isinstance(value, dict):
@@ -38,11 +40,29 @@ def dumps_fields(fields: dict[str, Any]) -> str:
     return "{" + ",".join(f"{dumps(name)}:{dumps(value)}" for name, value in fields.items()) + "}"
 
 
+def survives_composing(text: str) -> bool:
+    """Whether Go's NFC leaves it alone. Unlike Python's, that also breaks up a run of 30 combining marks."""
+    if text.isascii():
+        return True
+    runs = itertools.groupby(unicodedata.normalize("NFKD", text), _combines)
+    return unicodedata.is_normalized("NFC", text) and all(len(list(run)) < 30 for combines, run in runs if combines)
+
+
+def _combines(character: str) -> bool:
+    return unicodedata.category(character).startswith("M") or "\u1160" <= character <= "\u11ff"
+
+
 def without_decomposed(document: str) -> str:
     """The same JSON, escaped if need be: the Consul provider composes Unicode (NFC), which would alter it."""
-    if unicodedata.is_normalized("NFC", document):
+    if survives_composing(document):
         return document
     return "".join(character if character.isascii() else json.dumps(character)[1:-1] for character in document)
+
+
+# Names and most values repeat from one record to the next.
+@lru_cache(maxsize=256)
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).translate(_HTML_ESCAPES)
 
 
 def _number(text: str) -> float:

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from exporter.plan.keys import belongs_to_cluster, leader_key, marker_key
+from exporter.plan.keys import belongs_to_cluster, leader_key, marker_key, node_list_key
 from exporter.plan.losses import Deletions
 from exporter.plan.marker import VERSION, Marker, markers
 from exporter.plan.objects import Snapshot
-from exporter.plan.published import Published, StackState
+from exporter.plan.published import Entry, Published, StackState
 from exporter.plan.result import Verdict
 from exporter.settings import Settings
 
@@ -69,11 +69,12 @@ class Guards:
             reason = f"{count} would become empty. The nodes stay, and nothing is deleted, until that is approved."
             yield self.verdict("nodes", "hold", reason, sorted(emptied.items()), sorted(emptied))
 
-    def identity(self, snapshot: Snapshot, published: Published) -> Iterator[Verdict]:
+    def identity(self, snapshot: Snapshot, published: Published, entries: Mapping[str, Entry]) -> Iterator[Verdict]:
         """Is this the stack and the cluster that published these keys, and the only one?"""
         prefix, cluster_id = self.settings.kv_prefix, self.settings.cluster_id
-        yield from self._moved(published)
-        marker = markers(prefix, published).get(cluster_id, Marker())
+        yield from self._moved(published, entries)
+        found = markers(prefix, published)
+        marker = found.get(cluster_id) or found.get(self.last_cluster_id(published), Marker())
         key = [marker_key(prefix, cluster_id)]
         if marker.version > VERSION:
             reason = f"a newer release published {cluster_id} in format {marker.version}. Upgrade service-exporter."
@@ -102,21 +103,28 @@ class Guards:
             return str(self.stack.outputs.get("clusterId", cluster_id))
         return next((other for other, marker in found.items() if marker.stack == self.stack.name), cluster_id)
 
-    def _moved(self, published: Published) -> Iterator[Verdict]:
+    def _moved(self, published: Published, entries: Mapping[str, Entry]) -> Iterator[Verdict]:
+        """The other guards cannot see the old keys, so the digest covers the keys and nodes that replace them."""
         prefix, cluster_id = self.settings.kv_prefix, self.settings.cluster_id
         now = {"clusterId": cluster_id, "kvPrefix": prefix, "datacenter": self.datacenter}
         last = {name: self.stack.outputs.get(name, value) for name, value in now.items()}
         last["clusterId"] = self.last_cluster_id(published)
         strays = sorted(key for key in self.stack.keys or () if not belongs_to_cluster(prefix, cluster_id, key))
         if last != now:
-            changed = [f"{name} was {last[name]!r} and is now {now[name]!r}" for name in now if last[name] != now[name]]
-            reason = f"{', '.join(changed)}, which would move every key of this stack. Correct the stack's config."
-            yield self.verdict("move", "stop", reason, last)
-        elif strays:
-            reason = (
-                f"{len(strays)} keys in the stack's state are of another clusterId or kvPrefix. Check both settings."
+            what = ", ".join(
+                f"{name} was {last[name]!r} and is now {now[name]!r}" for name in now if last[name] != now[name]
             )
-            yield self.verdict("move", "stop", reason, strays, strays)
+        elif strays:
+            what = f"{len(strays)} keys in the stack's state are of another clusterId or kvPrefix"
+        else:
+            return
+        nodes = entries[key].value if (key := node_list_key(prefix, cluster_id)) in entries else ""
+        addresses = nodes.count('"Address"')
+        reason = (
+            f"{what}. Every key of this stack would be deleted, and {len(entries)} written anew, with "
+            f"{addresses} node addresses. Correct the stack's config."
+        )
+        yield self.verdict("move", "stop", reason, [last, sorted(entries), nodes], strays if last == now else ())
 
 
 def approval_command(digests: Sequence[str], stack: StackState) -> str:

@@ -146,7 +146,10 @@ def _operand(tokens: list[str]) -> Expression:
     if token.startswith("`"):
         return _constant(token[1:-1])
     if token.startswith('"') or re.fullmatch(r"0|-?[1-9][0-9]*|true|false", token):
-        return _constant(json.loads(token))
+        try:
+            return _constant(json.loads(token))
+        except ValueError:
+            raise ValueError(f"{token} has an escape that JSON lacks; write the character itself") from None
     name = "Id" if token == "id" else token.removeprefix("$")[1:] if token.startswith((".", "$.")) else ""
     if name in _SAMPLE:
         return lambda fields: fields[name]

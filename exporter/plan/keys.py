@@ -1,9 +1,9 @@
 """The layout of keys under the prefix, and the names that derive from them. All of it is a stored format."""
 
 import hashlib
-import unicodedata
 from functools import lru_cache
 
+from exporter.plan.go_json import survives_composing
 from exporter.routes.keys import parse_key
 
 MAX_VALUE_BYTES = 512 * 1024
@@ -65,7 +65,7 @@ def key_problem(key: str) -> str | None:
             return f"it has {f'a {segment!r}' if segment else 'an empty'} path segment"
     if len(key.encode()) > MAX_KEY_BYTES:
         return f"it is longer than {MAX_KEY_BYTES} bytes"
-    if not unicodedata.is_normalized("NFC", key):
+    if not survives_composing(key):
         return "it is not in Unicode's composed form (NFC)"
     return None
 

@@ -125,7 +125,7 @@ class ConfigMap(Namespaced):
     kind: ClassVar[str] = "ConfigMap"
     labels: Mapping[str, str]
     data: Mapping[str, str]
-    immutable: bool
+    unwritable: str  # why the API server would refuse our keys, if it would
     patched: bool  # we have written to it
 
 

@@ -22,27 +22,43 @@ def records_by_owner(settings: Settings, snapshot: Snapshot, published: Publishe
             service = by_flags.get(entry.flags)
         else:
             by_id = by_id or _index_ids(snapshot)
-            service = _by_value(entry, snapshot) or _by_id(key, by_id)
+            service, named = _by_value(entry, snapshot), _by_id(key, by_id)
+            # A stale key's node port may have gone to a Service that the key does not name.
+            if not service or (named and not _by_id(key, _ids_of(service))):
+                service = named
         if service:
             found.setdefault(service.owner, {})[key] = entry
     return found
 
 
-def stranger_on_port(entry: Entry, owner: Service, snapshot: Snapshot) -> Service | None:
-    """The unrelated Service that has since been given the node port in `owner`'s record."""
+def may_hide_services(settings: Settings, snapshot: Snapshot) -> bool:
+    return snapshot.live and bool(settings.namespaces)
+
+
+def port_taken(entry: Entry, owner: Service, settings: Settings, snapshot: Snapshot) -> str | None:
+    """Why the node port in `owner`'s record may now lead to an unrelated Service."""
     record = json_object(entry.value)
     holder = _port_holder(record, snapshot)
-    if holder is None or holder is owner:
+    if holder is None:
+        is_direct = record.get("port") and not record.get("ingress_sni")
+        unseen = is_direct and may_hide_services(settings, snapshot)
+        return "a Service of another namespace may now have its node port" if unseen else None
+    if holder is owner or (record.get("ingress_sni") and _is_ingress_of(holder, owner, snapshot)):
         return None
-    return None if record.get("ingress_sni") and _is_ingress_of(holder, owner, snapshot) else holder
+    return f"{holder.owner} now has its node port"
 
 
 def _is_ingress_of(holder: Service, owner: Service, snapshot: Snapshot) -> bool:
-    """The owner is broken, perhaps by a typo in one of the three annotations, so two of them are enough."""
+    """The owner is broken, perhaps by a typo in one of the three annotations, so two of them are enough.
+
+    So is being another tenant's ingress. A namespace that holds Services is no typo.
+    """
     namespace, name, port = (owner.annotations.get(part, "") for part in INGRESS_PARTS)
+    others = [each for each in snapshot.services.values() if each.namespace != holder.namespace]
+    if any(reference and reference[0] == holder.ref for reference in map(ingress_reference, others)):
+        return True
     agreeing = (namespace == holder.namespace) + (name == holder.name) + bool(port and holder.port_named(port))
-    references = map(ingress_reference, snapshot.services.values())
-    return agreeing >= 2 or any(reference and reference[0] == holder.ref for reference in references)
+    return agreeing >= 2 and not any(each.namespace == namespace for each in others)
 
 
 def _port_holder(record: Mapping[str, object], snapshot: Snapshot) -> Service | None:
@@ -62,8 +78,11 @@ def _by_value(entry: Entry, snapshot: Snapshot) -> Service | None:
 
 
 def _index_ids(snapshot: Snapshot) -> dict[str, Service]:
-    youngest_first = reversed(snapshot.services.values())
-    return {f"{each.namespace}-{each.name}-{port.label}": each for each in youngest_first for port in each.ports}
+    return {name: each for each in reversed(snapshot.services.values()) for name in _ids_of(each)}
+
+
+def _ids_of(service: Service) -> dict[str, Service]:
+    return {f"{service.namespace}-{service.name}-{port.label}": service for port in service.ports}
 
 
 def _by_id(key: str, by_id: Mapping[str, Service]) -> Service | None:

@@ -60,7 +60,7 @@ def make_plan(inputs: Inputs) -> Plan:
     deletions = count_deletions(settings.cluster_id, (before, published.instances), (entries, instances))
     baseline = min(len(deletions.published), last_marker.held_of or len(deletions.published))
     verdicts = [
-        *guards.identity(snapshot, published),
+        *guards.identity(snapshot, published, entries),
         *balancing.verdicts,
         *guards.emptied_lists(emptied),
         *guards.deletions(deletions, baseline, len(inputs.recently_deleted - deletions.published)),

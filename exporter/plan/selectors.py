@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
+MAX_LENGTH = 2048
 _NAME = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
 _DOMAIN_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _KEY = re.compile(rf"((?=[^/]{{1,253}}/){_DOMAIN_LABEL}(\.{_DOMAIN_LABEL})*/)?{_NAME}")
@@ -49,6 +50,8 @@ class Selector:
 @lru_cache(maxsize=1024)
 def parse_selector(text: str) -> Selector:
     """Raises ValueError for what Kubernetes would refuse. The empty selector matches everything."""
+    if len(text) > MAX_LENGTH:
+        raise ValueError(f"the selector is over {MAX_LENGTH} characters long; label the nodes instead")
     requirements = []
     position, more = 0, bool(text.strip())
     while more:

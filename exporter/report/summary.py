@@ -12,7 +12,10 @@ def has_changes(plan: Plan) -> bool:
 
 
 def exit_code(run: Run, strict: bool, detailed: bool) -> int:
-    if run.plan.blocked_by("stop", "hold") or (strict and any(map(run.is_new, run.plan.errors))):
+    # A hold that was there without the overlay is not the pull request's fault.
+    older = {verdict.digest for verdict in run.baseline.blocked_by("hold")} if run.baseline else set()
+    blocking = [verdict for verdict in run.plan.blocked_by("stop", "hold") if verdict.digest not in older]
+    if blocking or (strict and any(map(run.is_new, run.plan.errors))):
         return 1
     return 2 if detailed and has_changes(run.plan) else 0
 

@@ -30,7 +30,7 @@ def address_claim(address: str, namespace: str, cluster: str | None) -> Claim:
 def listener_claims(route: Route, listener: Listener, cluster: str, config: BalancerConfig) -> list[Claim]:
     """What a listener needs, whichever of its rules are served."""
     port = f"port {socket_text(*config.endpoint_of(listener))}"
-    exclusive = listener.protocol == "tcp" or listener.address is not None
+    exclusive = listener.port is not None and any(rule.host is None for rule in listener.rules)
     claims = [Claim(port, (listener.protocol, identity(route, cluster) if exclusive else None))]
     if listener.address:
         claims.append(address_claim(listener.address, route.namespace, None if route.shared else cluster))
@@ -45,15 +45,27 @@ def rule_claim(route: Route, listener: Listener, rule: Rule, cluster: str, confi
         "default": f"the default backend of {host}",
         "fallback": "the balancer's default backend",
     }[rule.match]
-    address, port = config.endpoint_of(listener)
-    # One claim covers the standard HTTP and HTTPS ports, or a second tenant could take a host's other half.
-    where = socket_text(address, port) if listener.port else address
-    return Claim(f"{what} on {where}", identity(route, cluster))
+    return Claim(f"{what} on {_where(listener, config)}", identity(route, cluster))
+
+
+def rule_claims(route: Route, listener: Listener, rule: Rule, cluster: str, config: BalancerConfig) -> list[Claim]:
+    """The rule's own claim, and its namespace's on the path: an exact path would outrank another tenant's prefix."""
+    claims = [rule_claim(route, listener, rule, cluster, config)]
+    if rule.match != "fallback":
+        path = f"{rule.host or 'any host'} at {rule.path.rstrip('/') or '/'}"
+        claims.append(Claim(f"{path} on {_where(listener, config)}", route.namespace))
+    return claims
 
 
 def route_claims(route: Route, cluster: str, config: BalancerConfig) -> list[Claim]:
     claims = []
     for listener in route.listeners:
         claims += listener_claims(route, listener, cluster, config)
-        claims += [rule_claim(route, listener, rule, cluster, config) for rule in listener.rules]
+        claims += [claim for rule in listener.rules for claim in rule_claims(route, listener, rule, cluster, config)]
     return claims
+
+
+def _where(listener: Listener, config: BalancerConfig) -> str:
+    """One claim covers the standard HTTP and HTTPS ports, or a second tenant could take a host's other half."""
+    address, port = config.endpoint_of(listener)
+    return socket_text(address, port) if listener.port else address

@@ -117,6 +117,12 @@ def test_a_failed_write_leaves_the_old_tree_whole(render, monkeypatch, failing_r
     assert files() == first
 
 
+@pytest.mark.parametrize("flags", [("--out", "x" * 300), ("--certificates", "missing"), ("--templates", "missing")])
+def test_a_bad_path_is_one_line(render, flags):
+    result = render([WEB], *flags)
+    assert (result.returncode, len(result.stderr.splitlines()), Path("out").exists()) == (1, 1, False)
+
+
 def test_a_damaged_tree_is_never_taken_for_an_empty_one(render):
     render([WEB, ZZZ])
     Path("out/consul-import.json").write_text("<<<<<<< HEAD")

@@ -194,6 +194,10 @@ def test_the_catalog_answers_dns_follows_nodes_and_is_each_clusters_own(project,
     east.up()
     assert answers() == ["127.0.1.2", "127.0.1.9", "127.0.4.1"]
     assert plan(east)["catalogChanges"] == []
+    for prefix in ("Team", "team"):
+        kube.apply(service("shop/cased", 30081, {"id-prefix": prefix}))
+        east.up()
+    assert len(consul.request("GET", "/v1/catalog/service/team-east-shop-cased-http")) == 2
     east.configure(catalogChecks=True)
     assert '"127.0.1.9:30080"' in east.preview("--diff").stdout
     east.destroy()

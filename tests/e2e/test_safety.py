@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from tests.builders import PREFIX, key_of, node, service
-from tests.e2e.helpers import NODES, Reader, digest_in, one_line_error, plan, previewed_changes
+from tests.builders import PREFIX, key_of, load_balancer, node, service
+from tests.e2e.helpers import EDGE, NODES, Reader, digest_in, one_line_error, plan, previewed_changes
 from tests.sandbox import FaultProxy
 
 
@@ -193,6 +193,31 @@ def test_a_cluster_is_handed_to_another_stack_rebuilt_and_retired(prod, project,
     heir.cli("prune", "--retire", env={"EXPORTER_APPROVE": digest_in(asked)})
     assert list(consul.values()) == [neighbour]
     assert list(consul.request("GET", "/v1/catalog/services")) == ["consul"]
+
+
+def test_a_first_run_that_was_killed_still_guards_its_keys(prod, kube, consul):
+    kube.apply(*services(range(6, 40)))
+    run = prod.popen("pulumi", "up", "--yes", "--skip-preview", "--stack", "prod", "--parallel", "1")
+    wait_until(lambda: len(consul.values()) > 5)
+    run.end()
+    written = consul.entries()
+    prod.pulumi("cancel", "--yes")
+    prod.configure(kvPrefix="kube-service-exportr")
+    assert "another clusterId or kvPrefix" in prod.up(check=False).output
+    assert consul.entries() == written
+
+
+def test_prune_leaves_what_a_living_object_still_uses(prod, kube, consul):
+    kube.apply(load_balancer("shop/db", 30100))
+    prod.configure(catalog=True, **EDGE)
+    prod.up()
+    written = consul.entries()
+    kube.apply(service("shop/s0", 30000, {"id-prefix": "moving"}))
+    assert prod.cli("prune", "--yes").stdout == "Nothing to prune.\n"
+    without_stack = prod.popen("service-exporter", "prune", "--yes", "--set", "clusterId=prod")
+    assert without_stack.communicate()[0] == "Nothing to prune.\n"
+    assert consul.entries() == written
+    assert kube.get("Service", "db", "shop")["status"]["loadBalancer"]
 
 
 def test_prune_refuses_to_remove_every_record_on_the_word_of_the_wrong_cluster(project, consul):

@@ -116,6 +116,15 @@ def test_a_changed_identity_stops_until_it_is_approved(guard, now):
     assert not guards(plan_for(services(1), first, approve=stopped.verdicts[0].digest, **same | now))
 
 
+def test_a_move_is_approved_only_with_the_keys_and_nodes_that_were_shown_and_from_the_same_cluster():
+    objects, moved = [*services(2), node("n", "192.0.2.1")], {"stack": EAST, "clusterId": "new"}
+    first = plan_for(objects, stack=EAST, uid="uid-1")
+    approval = {"approve": plan_for(objects, first, **moved).verdicts[0].digest} | moved
+    for fewer in (objects[1:], objects[:-1]):
+        assert guards(plan_for(fewer, first, **approval)) == [("move", "stop")]
+    assert guards(plan_for(objects, first, uid="another", **approval)) == [("cluster", "stop")]
+
+
 def test_without_a_stack_the_marker_keeps_its_stack():
     assert not plan_for(services(1), plan_for(services(1), stack=EAST)).changes
 

@@ -58,6 +58,34 @@ def test_a_held_key_goes_when_a_stranger_gets_its_ingress_services_node_port():
     assert changes(after) == {A: "delete"}
 
 
+def test_a_namesake_in_another_namespace_is_not_the_ingress_service():
+    neighbour = service("edge/other", 30444, exported=False)
+    first = plan_for([service("shop/a", 30001, VIA), service("edge/gw", 30443, exported=False), neighbour])
+    after = [service("shop/a", 30001, VIA), service("other/gw", 30443, exported=False), neighbour]
+    assert changes(plan_for(after, first)) == {A: "delete"}
+
+
+def test_a_held_key_goes_when_its_node_port_may_be_in_a_namespace_that_is_not_read():
+    scope = {"namespaces": ["shop"], "uid": "live"}
+    first = plan_for([service("shop/a", 30001)], **scope)
+    assert not plan_for([service("shop/a", 30001, BROKEN)], first, **scope).changes
+    assert changes(plan_for([service("shop/a", 30009, BROKEN)], first, **scope)) == {A: "delete"}
+
+
+def test_a_stale_key_stays_with_the_service_that_it_names_at_takeover():
+    old = unflagged(plan_for([service("shop/a", 30001)]))
+    assert port(plan_for([service("shop/a", 30009), service("shop/b", 30001, BROKEN)], old), A) == 30009
+
+
+def test_catalog_names_ignore_case_and_are_ascii():
+    def plan(prefix, published=None):
+        objects = [service("shop/a", 30001, {"id-prefix": prefix}), node("n", "192.0.2.1")]
+        return plan_for(objects, published, catalog=True)
+
+    assert plan("team", plan("Team")).instances.keys() == plan("Team").instances.keys()
+    assert (plan("é").instances, len(plan("é").errors)) == ({}, 1)
+
+
 def test_the_incumbent_keeps_a_key_against_an_older_service_until_it_is_deleted():
     incumbent, older = service("a-b/c", 30001, created=2025), service("a/b-c", 30002, created=2020)
     key = key_of("a-b-c")

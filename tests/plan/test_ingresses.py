@@ -53,6 +53,26 @@ def test_a_second_namespace_loses_only_the_path_that_is_served_over_http_and_htt
     assert "held by Ingress/shop/front" in messages(plan)["Ingress/other/rival"]
 
 
+@pytest.mark.parametrize(
+    ("first", "rival"),
+    [
+        (ingress("shop/front", ("a.test", "/login", "web")), ("a.test", "/login", "web", "Exact")),
+        (ingress("shop/front", ("a.test", "/login", "web")), ("a.test", "/login/", "web", "Exact")),
+        (ingress("shop/front", ("a.test", "/x", "web"), defaultBackend=backend("web")), ("a.test", "/", "web")),
+    ],
+)
+def test_only_its_own_namespace_can_outrank_a_served_path_by_another_kind_of_match(first, rival):
+    for namespace, served in (("other", ["front"]), ("shop", ["front", "rival"])):
+        objects = [WEB, first, ingress(f"{namespace}/rival", rival, created=2000), service("other/web", 30081)]
+        assert list(routes(plan_edge(objects, plan_edge([WEB, first])))) == served
+
+
+def test_paths_times_tls_hosts_are_limited():
+    paths, hosts = [("", f"/p{n}", "web") for n in range(200)], [f"h{n}.test" for n in range(200)]
+    plan = plan_edge([WEB, ingress("shop/front", *paths, tls=[{"hosts": hosts}])])
+    assert "split it" in messages(plan)["Ingress/shop/front"]
+
+
 def test_an_ingress_that_would_lose_every_path_keeps_its_last_good_route():
     taken = exported("other/svc", 30081, "b.test")
     assert not plan_edge(
@@ -185,8 +205,11 @@ def test_a_broken_config_map_keeps_its_address_and_is_told_why(data, reason):
     assert reason in written["status"]
 
 
-def test_an_immutable_config_map_is_served_and_its_data_is_left_as_it_is():
-    frozen = balancer(status="ERROR : old") | {"immutable": True}
+@pytest.mark.parametrize(
+    "why", [{"immutable": True}, {"binaryData": {"bind-ip": ""}}, {"binaryData": {"x": "A" * 2**20}}]
+)
+def test_a_config_map_that_cannot_be_written_to_is_served_and_left_as_it_is(why):
+    frozen = balancer(status="ERROR : old") | why
     plan = plan_edge([TWO_PORTS, frozen], uid="live")
     assert (list(routes(plan)), plan.write_backs) == (["lb"], ())
     frozen["metadata"]["managedFields"] = [{"manager": "service-exporter"}]

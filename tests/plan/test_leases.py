@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.builders import changes, load_balancer, messages
+from tests.builders import changes, config_map, load_balancer, messages, service
 from tests.plan.routing import leases, plan_edge, routes
 
 ZZZ, AAA = load_balancer("shop/zzz", 30001), load_balancer("shop/aaa", 30002)
@@ -85,6 +85,30 @@ def test_statuses_restore_the_leases_of_an_emptied_consul_even_for_a_broken_serv
         ]
     )
     assert leases(plan) == {"aaa": "198.51.100.2", "elsewhere": "198.51.100.3", "zzz": "198.51.100.0"}
+
+
+def test_a_status_beats_a_config_maps_own_word():
+    claimant = config_map("other/lb", {"target-service-name": "x", "class": "edge", "bind-ip": "198.51.100.0"}, 2000)
+    plan = plan_edge([claimant, service("other/x", 30002), load_balancer("shop/zzz", 30001, status="198.51.100.0")])
+    assert leases(plan) == {"lb": "198.51.100.1", "zzz": "198.51.100.0"}
+
+
+def written_by_us(service):
+    fields = {"f:status": {"f:loadBalancer": {"f:ingress": {}}}}
+    service["metadata"]["managedFields"] = [{"manager": "service-exporter", "fieldsV1": fields}]
+    return service
+
+
+def test_two_services_on_one_address_are_both_restored():
+    shared = "198.51.100.2"
+    sharer = load_balancer("shop/a", loadBalancerIP=shared, status=shared, ports=[{"port": 81, "nodePort": 30003}])
+    both = map(written_by_us, [sharer, load_balancer("shop/zzz", 30001, status=shared)])
+    assert leases(plan_edge(both)) == {"a": shared, "zzz": shared}
+
+
+def test_our_own_status_restores_a_lease_outside_the_pool():
+    zzz = written_by_us(load_balancer("shop/zzz", 30001, status="203.0.113.9"))
+    assert leases(plan_edge([zzz])) == {"zzz": "203.0.113.9"}
 
 
 def test_an_address_is_not_given_again_while_a_guard_keeps_its_route():

@@ -87,7 +87,9 @@ def test_a_template_that_cannot_be_evaluated_is_a_settings_error(template):
         plan_for([], servicesKeyTemplate=template)
 
 
-@pytest.mark.parametrize("prefix", ["a\nb", "../x", "a//b", "./x", "a\u200bb", "e\u0301", "x" * 3000, "/a", "\x1b[2J"])
+@pytest.mark.parametrize(
+    "prefix", ["a\nb", "../x", "a//b", "./x", "a\u200bb", "e\u0301", "\u0316" * 35, "x" * 3000, "/a", "\x1b[2J"]
+)
 def test_a_key_that_consul_would_refuse_or_alter_is_a_finding_on_its_object_alone(prefix):
     plan = plan_for([service("shop/odd", 30081, {"id-prefix": prefix}), service("shop/web", 30080)])
     assert list(records(plan)) == [WEB]

@@ -4,8 +4,8 @@ import pytest
 
 from exporter.plan.outputs import stack_outputs
 from exporter.routes.model import HealthCheck
-from tests.builders import PREFIX, changes, endpoint_slice, key_of, load_balancer, messages, node, service
-from tests.plan.routing import NODES, exported, members, only_backend, plan_edge, routes
+from tests.builders import PREFIX, changes, endpoint_slice, key_of, load_balancer, messages, node, plan_for, service
+from tests.plan.routing import NODES, exported, leases, members, only_backend, plan_edge, routes
 
 EDGE = f"{PREFIX}/balancers/edge/prod"
 WEB = f"{EDGE}/routes/service/shop/web"
@@ -223,7 +223,53 @@ def test_a_held_route_follows_its_pods_and_nodes_and_gives_up_a_lost_node_port()
     held = plan_edge([*broken, endpoint_slice("shop/pods", 80, "10.0.0.2"), node("n3", "192.0.2.103")], first)
     assert [each.address for each in only_backend(held, "pods").endpoints] == ["10.0.0.2"]
     assert members(held, only_backend(held, "web").group) == ["n1", "n2", "n3"]
-    assert changes(plan_edge([*broken, service("other/x", 30080, exported=False)], held))[WEB] == "delete"
+    stranger = service("other/x", 30080, exported=False)
+    emptied = plan_edge([*broken, stranger], held)
+    assert (only_backend(emptied, "web").node_port, leases(emptied)) == (None, leases(first))
+    unleased = plan_edge([exported("shop/web", 30080, "a.test")])
+    assert changes(plan_edge([exported("shop/web", 30081, "a b"), stranger], unleased))[WEB] == "delete"
+
+
+def test_a_tenants_selector_that_loses_its_nodes_holds_only_that_route():
+    web = load_balancer("shop/web", 30080, {"service-exporter/backend-selector": "gpu"})
+    plan = plan_edge([web], plan_edge([web, node("g", "192.0.2.9", labels={"gpu": ""})]))
+    assert (plan.verdicts, list(messages(plan))) == ((), ["Service/shop/web"])
+    assert members(plan, only_backend(plan, "web").group) == ["g"]
+
+
+def test_a_route_over_nodes_with_endpoints_is_held_with_the_groups():
+    web = load_balancer("shop/web", 30080, {"service-exporter/backends": "endpoint-nodes"})
+    objects = [web, endpoint_slice("shop/web", 80, ("10.0.0.1", "n1"))]
+    assert not plan_edge(objects, plan_edge(objects), edge={"nodeSelector": "pool=typo"}).changes
+
+
+def test_removing_a_balancer_is_held_however_many_other_objects_there_are():
+    objects = [exported(f"s/r{n}", 30000 + n, f"r{n}.test") for n in range(4)] + NODES
+    objects += [service(f"s/s{n}", 31000 + n) for n in range(50)]
+    plan = plan_for(objects, plan_edge(objects, nodes=[]))
+    assert ([each.guard for each in plan.verdicts], plan.changes) == (["balancer"], ())
+
+
+@pytest.mark.parametrize(
+    ("gateway", "own", "ranges"),
+    [
+        ({"type": "ClusterIP", "ports": [{"name": "http", "port": 443}]}, [], None),
+        ({"loadBalancerSourceRanges": ["10.0.0.0/8"]}, [], ("10.0.0.0/8",)),
+        ({"loadBalancerSourceRanges": ["10.0.0.0/8"]}, ["10.1.0.0/16"], ("10.1.0.0/16",)),
+        ({"loadBalancerSourceRanges": ["10.0.0.0/8"]}, ["0.0.0.0/0"], None),
+        ({"loadBalancerSourceRanges": ["10.0.0.0/8"]}, ["::/0"], None),
+    ],
+)
+def test_naming_an_ingress_service_exposes_no_more_than_it_does_itself(gateway, own, ranges):
+    via = {"ingress-service-namespace": "edge", "ingress-service-name": "gw", "ingress-service-port-name": "http"}
+    web = load_balancer("shop/web", 30080, via, loadBalancerSourceRanges=own)
+    route = routes(plan_edge([web, service("edge/gw", 30443, exported=False, **gateway)])).get("web")
+    assert (route and route.source_ranges) == ranges
+
+
+def test_a_listen_port_without_a_host_is_the_whole_port():
+    whole = exported("a/web", 30001, port=8080)
+    assert list(routes(plan_edge([whole, exported("b/x", 30002, "x.test", 8080)], plan_edge([whole])))) == ["web"]
 
 
 def test_two_services_swap_their_hosts_and_ports_in_one_change():

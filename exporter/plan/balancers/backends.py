@@ -5,9 +5,9 @@ from typing import Any
 
 from exporter.plan import annotations
 from exporter.plan.balancers.endpoints import node_endpoints, pod_endpoints
-from exporter.plan.balancers.groups import Groups
-from exporter.plan.findings import Broken, Findings, Pending
-from exporter.plan.objects import Service, ServicePort, Snapshot
+from exporter.plan.balancers.groups import Groups, group_name
+from exporter.plan.findings import Broken, Findings, Pending, quoted
+from exporter.plan.objects import Node, Service, ServicePort, Snapshot
 from exporter.plan.published import Published, json_object
 from exporter.plan.selectors import parse_selector
 from exporter.routes.model import Backend, HealthCheck
@@ -74,24 +74,35 @@ class BackendMaker:
         fields |= {"node_port": port.node_port, "check": check}
         selector = (asker and _selector(asker)) or _selector(service)
         if mode == "endpoint-nodes":
-            matches = parse_selector(selector).matches
-            nodes = {name: node for name, node in self.groups.eligible.items() if matches(node.labels)}
+            nodes = self._nodes(selector)
             return Backend(endpoints=node_endpoints(service, port, port.node_port, nodes, self.snapshot), **fields)
         group = self._group(selector, mode == "ready-nodes")
         fields["family"] = "IPv6" if service.ip_families[:1] == ("IPv6",) else "IPv4"
         return Backend(group=group, all_nodes=service.local, **fields)
 
+    def _nodes(self, selector: str) -> dict[str, Node]:
+        eligible = self.groups.eligible
+        if not eligible and self.groups.key(group_name("", ready_only=False)) in self.published.entries:
+            raise Broken(f"balancer {self.balancer_name} has no node left; check its nodeSelector and the cluster")
+        nodes = {name: node for name, node in eligible.items() if parse_selector(selector).matches(node.labels)}
+        if eligible and not nodes:
+            raise self._no_match(selector)
+        return nodes
+
     def _group(self, selector: str, ready_only: bool) -> str:
         name = self.groups.define(selector, ready_only)
         group = self.groups.get(name)
         if group and not group.nodes and self.snapshot.nodes:
-            # A group that was published and has since emptied is for the guard to judge.
-            if selector and self.groups.eligible and self.groups.key(name) not in self.published.entries:
-                raise Broken(
-                    f"its backend selector {selector!r} matches no node of balancer {self.balancer_name}; correct it"
-                )
+            if selector and self.groups.eligible:
+                raise self._no_match(selector)
             self.findings.warn(self.owner, "no node can take its traffic; `service-exporter explain` says why")
         return name
+
+    def _no_match(self, selector: str) -> Broken:
+        return Broken(
+            f"its backend selector {quoted(selector)} matches no node that balancer {self.balancer_name} can use; "
+            "correct it, or add such a node"
+        )
 
 
 def _selector(service: Service) -> str:

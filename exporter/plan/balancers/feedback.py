@@ -30,17 +30,18 @@ def plan_feedback(
         if not isinstance(target, ConfigMap):
             if addresses and _has_status(target, context) and _may_write(target, addresses, findings):
                 statuses.append(Status(target, addresses, key))
-        elif target.immutable:
-            findings.warn(
-                target.owner, f"it is immutable, so {ADDRESS_KEY} is not written back; see the stack's outputs"
+        elif target.unwritable:
+            message = (
+                f"{ADDRESS_KEY} and {STATUS_KEY} are not written back: {target.unwritable}; see the stack's outputs"
             )
+            findings.warn(target.owner, message)
             # Dropping an earlier patch would try to remove its keys, and fail every run.
             if target.patched:
                 frozen = {name: target.data[name] for name in (ADDRESS_KEY, STATUS_KEY) if name in target.data}
                 write_backs.append(WriteBack(target, frozen, key))
         elif served or target.owner in errors:
             data = {ADDRESS_KEY: addresses[0]} if addresses else {}
-            data[STATUS_KEY] = f"ERROR : {errors[target.owner]}" if target.owner in errors else "SUCCESS"
+            data[STATUS_KEY] = f"ERROR : {errors[target.owner]:.1000}" if target.owner in errors else "SUCCESS"
             write_backs.append(WriteBack(target, data, key))
     return statuses, write_backs
 

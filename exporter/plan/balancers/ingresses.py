@@ -12,6 +12,7 @@ from exporter.plan.objects import Ingress, IngressBackend, IngressPath
 from exporter.routes.model import VERSION, Listener, Match, Route, Rule
 
 ALLOW_HTTP = "kubernetes.io/ingress.allow-http"
+MAX_RULES = 10_000  # more than fit in one Consul value
 
 
 def ingress_draft(ingress: Ingress, maker: BackendMaker) -> Draft:
@@ -104,7 +105,7 @@ def _listeners(ingress: Ingress, rules: list[Rule], maker: BackendMaker) -> list
         redirect = annotations.boolean(ingress.annotations, annotations.SSL_REDIRECT, False)
         redirect_hosts = tuple(host for host in secure_hosts if host and redirect)
         # A redirected host needs rules of its own, even where a wildcard would have served it.
-        plain = rules + [rule for rule in secure if redirect and rule not in rules]
+        plain = dict.fromkeys([*rules, *(secure if redirect else ())])
         listeners.append(Listener(protocol="http", rules=tuple(plain), redirect_hosts=redirect_hosts))
     elif secure and (unserved := [host for host in _hosts(rules) if host and host not in secure_hosts]):
         maker.findings.warn(
@@ -119,17 +120,21 @@ def _secure_rules(ingress: Ingress, rules: list[Rule]) -> list[Rule]:
         return rules
     tls_hosts = dict.fromkeys(checked_host(host, "a TLS host") for hosts in ingress.tls for host in hosts)
     secure = [rule for rule in rules if rule.host and (rule.host in tls_hosts or _wildcard(rule.host) in tls_hosts)]
-    hosts = _hosts(rules)
+    by_host = _hosts(rules)
     # A TLS host without rules of its own gets those that serve it over HTTP.
     for host in tls_hosts:
-        if host not in hosts:
-            source = _wildcard(host) if _wildcard(host) in hosts else None
-            secure += [rule.model_copy(update={"host": host}) for rule in rules if rule.host == source]
+        if host not in by_host:
+            secure += [r.model_copy(update={"host": host}) for r in by_host.get(_wildcard(host), by_host.get(None, []))]
+        if len(secure) > MAX_RULES:
+            raise Broken(f"its paths and TLS hosts make over {MAX_RULES} rules; split it")
     return secure
 
 
-def _hosts(rules: Iterable[Rule]) -> list[str | None]:
-    return list(dict.fromkeys(rule.host for rule in rules))
+def _hosts(rules: Iterable[Rule]) -> dict[str | None, list[Rule]]:
+    found: dict[str | None, list[Rule]] = {}
+    for rule in rules:
+        found.setdefault(rule.host, []).append(rule)
+    return found
 
 
 def _wildcard(host: str) -> str:

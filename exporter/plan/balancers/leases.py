@@ -3,13 +3,12 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from exporter.plan.balancers.classes import Claimable
 from exporter.plan.balancers.config_maps import ADDRESS_KEY
 from exporter.plan.balancers.context import Context
 from exporter.plan.balancers.draft import AddressWish, Draft
 from exporter.plan.contest import Ledger
 from exporter.plan.findings import Broken, Findings
-from exporter.plan.objects import ConfigMap
+from exporter.plan.objects import ConfigMap, Service
 from exporter.plan.result import Verdict
 from exporter.routes.claims import address_claim
 from exporter.routes.fields import canonical_address, is_address
@@ -29,24 +28,34 @@ class Leases:
         self.approvals: set[str] = set()
         self.revoked: set[str] = set()  # owners whose lease an approval has ended
         self.restored: dict[str, tuple[str, ...]] = {}
-        self._published = {a for stored in context.stored_routes if stored.route for a in stored.route.leases}
-        self._restored_addresses: set[str] = set()
+        # Who is on each address: the cluster and namespace, and the port.
+        self._users: dict[str, set[tuple[str, str, int | None]]] = {}
+        for stored in context.stored_routes:
+            for each in stored.route.listeners if stored.route else ():
+                if stored.route and each.address:
+                    self._users.setdefault(each.address, set()).add((stored.cluster, stored.route.namespace, each.port))
 
-    def restore(self, target: Claimable, balancer: str) -> None:
+    def restore(self, target: Service | ConfigMap, balancer: str) -> None:
         """Call it for the oldest object first, broken or not."""
         if self._stored(target.owner, balancer):
             return
+        tenant = (self._context.settings.cluster_id, target.namespace)
+        ports = [port.port for port in target.ports] if isinstance(target, Service) else []
+        may_share = isinstance(target, Service) and target.status.ours
+        for address in self._shown(target, balancer):
+            users = self._users.setdefault(address, set())
+            if all(may_share and user[:2] == tenant and user[2] not in ports for user in users):
+                users.update((*tenant, port) for port in ports or [0])
+                self.restored[target.owner] = (*self.restored.get(target.owner, ()), address)
+
+    def _shown(self, target: Service | ConfigMap, balancer: str) -> list[str]:
         shown = [target.data.get(ADDRESS_KEY, "")] if isinstance(target, ConfigMap) else target.status.addresses
-        addresses = tuple(
-            address
-            for address in map(canonical_address, filter(is_address, shown))
-            if self._is_leasable(address, balancer)
-            and address not in self._published
-            and address not in self._restored_addresses
-        )
-        if addresses:
-            self.restored[target.owner] = addresses
-            self._restored_addresses.update(addresses)
+        addresses = [each for each in map(canonical_address, filter(is_address, shown)) if each not in self.fixed]
+        if isinstance(target, ConfigMap):
+            return [each for each in addresses if each in self.own[balancer]]
+        # A status that we wrote was a lease, even if the pool has since shrunk past it.
+        was_leased = target.status.ours and target.owner not in self._context.own_routes
+        return [each for each in addresses if was_leased or self._is_leasable(each, balancer)]
 
     def settled(self, draft: Draft, wish: AddressWish) -> list[str]:
         """The addresses that need no allocation: the requested one, and those already leased."""

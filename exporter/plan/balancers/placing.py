@@ -12,7 +12,7 @@ from exporter.plan.findings import Broken, Findings
 from exporter.plan.go_json import without_decomposed
 from exporter.plan.keys import size_problem
 from exporter.plan.result import ServedRoute
-from exporter.routes.claims import Claim, address_claim, listener_claims, route_claims, rule_claim
+from exporter.routes.claims import Claim, address_claim, listener_claims, route_claims, rule_claim, rule_claims
 from exporter.routes.model import Route, encode
 
 
@@ -75,11 +75,12 @@ class Placer:
             if set(addresses) & set(settled.get(owner, ())):
                 claims += self._bid(by_owner[owner], [each for each in settled[owner] if each in addresses]).needs
             else:
-                claims += [address_claim(address, owner, self.context.settings.cluster_id) for address in addresses]
+                namespace, cluster = owner.split("/")[1], self.context.settings.cluster_id
+                claims += [address_claim(address, namespace, cluster) for address in addresses]
 
         def if_broken(owner: str) -> list[Claim]:
             routes = [stored.route for stored in self.context.own_routes.get(owner, ()) if stored.route]
-            given_up = routes and not any(refreshed(each, owner, self.context.snapshot, Findings()) for each in routes)
+            given_up = routes and not any(refreshed(each, owner, self.context, Findings()) for each in routes)
             return [] if given_up else found.get(owner, [])
 
         return Incumbents(found, if_broken)
@@ -93,9 +94,9 @@ class Placer:
         if route.kind != "Ingress":
             return Bid(draft.owner, route_claims(route, *where))
         # An Ingress is served path by path. It loses only if it gets none of its paths.
-        rules = [(rule, rule_claim(route, each, rule, *where)) for each in route.listeners for rule in each.rules]
-        paths = [claim for rule, claim in rules if rule.match != "default"]
-        defaults = [claim for rule, claim in rules if rule.match == "default"]
+        rules = [(rule, rule_claims(route, each, rule, *where)) for each in route.listeners for rule in each.rules]
+        paths = [claims for rule, claims in rules if rule.match != "default"]
+        defaults = [claims for rule, claims in rules if rule.match == "default"]
         needs = [claim for listener in route.listeners for claim in listener_claims(route, listener, *where)]
         return Bid(draft.owner, needs, paths or defaults, defaults if paths else ())
 
@@ -133,8 +134,8 @@ class Placer:
         for owner, clash in outcome.losers.items():
             self.findings.error(owner, _refusal(owner, clash))
         for each in served:
-            for clash in outcome.denied[each.owner].values():
-                report = self.findings.warn if clash.resource.startswith("the default") else self.findings.error
+            for claim, clash in outcome.denied[each.owner].items():
+                report = self.findings.warn if claim.resource.startswith("the default") else self.findings.error
                 report(each.owner, _refusal(each.owner, clash))
             claims = route_claims(each.route, self.context.settings.cluster_id, self.context.configs[each.balancer])
             if both := next(filter(None, (elsewhere.clash(each.owner, claim) for claim in claims)), None):

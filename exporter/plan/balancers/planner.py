@@ -12,8 +12,9 @@ from exporter.plan.balancers.leases import Leases, overlapping_pools
 from exporter.plan.balancers.placing import Placer
 from exporter.plan.findings import Findings
 from exporter.plan.go_json import without_decomposed
+from exporter.plan.guards import FEW_OBJECTS
 from exporter.plan.keys import cluster_owner, size_problem
-from exporter.plan.objects import Ingress
+from exporter.plan.objects import ConfigMap, Ingress
 from exporter.plan.published import Entry, owned
 from exporter.plan.result import ServedRoute, Status, Verdict, WriteBack
 from exporter.routes.claims import route_claims
@@ -39,7 +40,8 @@ def plan_balancers(context: Context, staying: Collection[str] = ()) -> Balancing
     groups = {name: Groups(context, name, findings) for name in context.configs}
     drafted = draft_routes(context, groups, findings)
     leases = Leases(context, findings)
-    for target, choice in drafted.claimed:
+    # A status comes before a ConfigMap's bind-ip, which its tenant can write.
+    for target, choice in sorted(drafted.claimed, key=lambda claimed: isinstance(claimed[0], ConfigMap)):
         if choice.balancer and not choice.as_exported and not isinstance(target, Ingress):
             leases.restore(target, choice.balancer)
     routes, held = Placer(context, leases, findings).place(drafted.drafts, drafted.broken, staying)
@@ -52,7 +54,7 @@ def plan_balancers(context: Context, staying: Collection[str] = ()) -> Balancing
             if stored.route is None:
                 # The agents still serve its last good form, and would drop that if the key went.
                 entries[stored.key] = owned(context.published.entries[stored.key].value, owner, held=True)
-            elif route := refreshed(stored.route, owner, context.snapshot, findings):
+            elif route := refreshed(stored.route, owner, context, findings):
                 routes.append(ServedRoute(stored.balancer, stored.key, owner, route, held=True))
     routes.sort(key=lambda each: each.key)
     entries |= _storable(_documents(context, routes, groups), context, findings)
@@ -60,7 +62,7 @@ def plan_balancers(context: Context, staying: Collection[str] = ()) -> Balancing
         _warn_of_undrainable(context, routes, findings)
     statuses, write_backs = plan_feedback(context, drafted.claimed, routes, leases.restored, findings)
     owners = {stored.key: owner for owner, found in context.own_routes.items() for stored in found}
-    verdicts = list(overlapping_pools(context))
+    verdicts = [*overlapping_pools(context), *_removed_balancers(context)]
     return Balancing(entries, owners, routes, statuses, write_backs, verdicts, leases.approvals, findings)
 
 
@@ -78,9 +80,11 @@ def _documents(
         used |= {(each.balancer, backend.group) for backend in each.route.backends.values() if backend.group}
     for balancer, name in used:
         key = groups[balancer].key(name)
-        if group := groups[balancer].get(name):
-            yield key, owned(encode(group), cluster)
-        elif last := context.published.entries.get(key):
+        group, last = groups[balancer].get(name), context.published.entries.get(key)
+        # A tenant's selector that has lost its nodes breaks that tenant's route. It must not hold the whole cluster.
+        if group and not (last and group.selector and not group.nodes and groups[balancer].eligible):
+            yield key, owned(without_decomposed(encode(group)), cluster)
+        elif last:
             yield key, owned(last.value, cluster, held=True)
 
 
@@ -95,6 +99,16 @@ def _storable(documents: Iterator[tuple[str, Entry]], context: Context, findings
         else:
             entries[key] = entry
     return entries
+
+
+def _removed_balancers(context: Context) -> Iterator[Verdict]:
+    """Its routes may be few among the cluster's objects, and still be all of its traffic."""
+    routes = [stored for found in context.own_routes.values() for stored in found]
+    for name in sorted({stored.balancer for stored in routes} - context.configs.keys()):
+        keys = sorted(stored.key for stored in routes if stored.balancer == name)
+        if len(keys) > FEW_OBJECTS and context.settings.max_delete_percent < 100:
+            reason = f"balancer {name} is not in the settings, so all its {len(keys)} routes would be deleted."
+            yield context.guards.verdict("balancer", "hold", reason, keys, keys)
 
 
 def _warn_of_undrainable(context: Context, routes: Sequence[ServedRoute], findings: Findings) -> None:

@@ -1,5 +1,6 @@
 """Routes for exported Services and for `type: LoadBalancer` Services."""
 
+import ipaddress
 from collections.abc import Sequence
 
 from exporter.plan import annotations
@@ -30,7 +31,7 @@ def exported_draft(service: Service, maker: BackendMaker) -> Draft:
         )
     listener = _shared_listener(options, port, maker.balancer)
     backends = {port.label: _backend(service, port, options, maker)}
-    route = _route(service, options, [listener], backends, shared=not options.per_cluster)
+    route = _route(service, options, [listener], backends, maker, shared=not options.per_cluster)
     return Draft(service.owner, maker.balancer_name, route)
 
 
@@ -41,7 +42,7 @@ def load_balancer_draft(service: Service, maker: BackendMaker) -> Draft:
     wish = address_wish(service)
     listeners = [Listener(protocol=protocol, port=port.port, rules=(Rule(backend=port.label),)) for port in ports]
     backends = {port.label: _backend(service, port, options, maker) for port in ports}
-    return Draft(service.owner, maker.balancer_name, _route(service, options, listeners, backends), wish)
+    return Draft(service.owner, maker.balancer_name, _route(service, options, listeners, backends, maker), wish)
 
 
 def tcp_ports(service: Service, ports: Sequence[ServicePort], maker: BackendMaker) -> list[ServicePort]:
@@ -95,6 +96,9 @@ def _shared_listener(options: Options, port: ServicePort, balancer: Balancer) ->
 
 def _backend(service: Service, port: ServicePort, options: Options, maker: BackendMaker) -> Backend:
     target = find_target(service, port, maker.snapshot, maker.findings)
+    if target.sni and not (target.port.node_port or target.service.allocates_node_ports):
+        # Or any tenant could publish the pods of another namespace's internal Service.
+        raise Broken(f"the ingress Service {target.service.ref} has no node port; make it a NodePort")
     path, number = options.health_check_path, options.health_check_port
     own_port = not number or number == target.port.node_port
     names_host = path and options.protocol == "http" and options.dns_name and not options.dns_name.startswith("*")
@@ -115,8 +119,23 @@ def _backend(service: Service, port: ServicePort, options: Options, maker: Backe
     )
 
 
+def _allowed_clients(service: Service, backends: dict[str, Backend], maker: BackendMaker) -> tuple[str, ...]:
+    """A route through an ingress Service is no way around that Service's own source ranges."""
+    own, target = source_ranges(service), maker.snapshot.services[next(iter(backends.values())).service]
+    limit = [ipaddress.ip_network(text) for text in source_ranges(target)]
+    for network in map(ipaddress.ip_network, own if limit else ()):
+        if not any(network.network_address in each and network.broadcast_address in each for each in limit):
+            raise Broken(f"its source range {network} is outside those of its ingress Service {target.ref}; narrow it")
+    return own or source_ranges(target)
+
+
 def _route(
-    service: Service, options: Options, listeners: list[Listener], backends: dict[str, Backend], shared: bool = False
+    service: Service,
+    options: Options,
+    listeners: list[Listener],
+    backends: dict[str, Backend],
+    maker: BackendMaker,
+    shared: bool = False,
 ) -> Route:
     return Route(
         version=VERSION,
@@ -124,7 +143,7 @@ def _route(
         namespace=service.namespace,
         name=service.name,
         shared=shared,
-        source_ranges=source_ranges(service),
+        source_ranges=_allowed_clients(service, backends, maker),
         listeners=tuple(listeners),
         backends=backends,
         attributes=route_attributes(options.attributes),
