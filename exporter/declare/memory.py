@@ -33,11 +33,11 @@ def keys_without_outputs() -> frozenset[str]:
         exported = json.loads(_export())
     except (OSError, ValueError, subprocess.SubprocessError):
         return frozenset()
-    return _paths(exported.get("deployment", {}).get("resources") or ())
+    return _paths((exported.get("deployment") or {}).get("resources") or ())
 
 
 def _paths(resources: Iterable[dict[str, Any]]) -> frozenset[str]:
-    keys = (each.get("outputs", {}).get("keys") or () for each in resources if each["type"] == KEYS_TYPE)
+    keys = ((each.get("outputs") or {}).get("keys") or () for each in resources if each["type"] == KEYS_TYPE)
     return frozenset(key["path"] for found in keys for key in found)
 
 
