@@ -1,23 +1,18 @@
 """/healthz, /metrics and /status."""
 
-import contextlib
 import ipaddress
 import json
-import socket
-import socketserver
-import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from typing import Any
 
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, generate_latest
+from prometheus_client import CollectorRegistry, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from exporter.agent.admin import server_health
 from exporter.balancer.files import Rendered
-from exporter.errors import ExporterError
+from exporter.probes import Answer, ProbeServer, metrics_answer
 from exporter.routes.claims import socket_text
 
 
@@ -106,60 +101,27 @@ class _Metrics:
         yield servers
 
 
-class StatusServer(socketserver.ThreadingTCPServer):
-    allow_reuse_address = True
-    daemon_threads = True
-
+class StatusServer(ProbeServer):
     def __init__(self, listen: tuple[str, int], report: Callable[[], Report]) -> None:
-        self.address_family = socket.AF_INET6 if ":" in listen[0] else socket.AF_INET
-        self.report = report
-        self.registry = CollectorRegistry(auto_describe=False)
-        self.registry.register(_Metrics(report))
-        try:
-            super().__init__(listen, _Handler)
-        except OSError as error:
-            raise ExporterError(f"cannot listen on {socket_text(*listen)}: {error.strerror}; change --listen") from None
+        self._report = report
+        self._registry = CollectorRegistry(auto_describe=False)
+        self._registry.register(_Metrics(report))
+        super().__init__(listen, self._answer)
 
-    def start(self) -> None:
-        threading.Thread(target=self.serve_forever, name="status", daemon=True).start()
+    def _answer(self, path: str, local: str) -> Answer:
+        report = self._report()
+        if self._came_through_the_balancer(local, report):
+            return Answer(403, "ask on one of this host's own addresses\n")
+        if path == "/healthz":
+            return Answer(503 if report.unhealthy else 200, f"{report.unhealthy or 'ok'}\n")
+        if path == "/metrics":
+            return metrics_answer(self._registry)
+        if path == "/status":
+            return Answer(200, json.dumps(status_document(report), indent=1) + "\n", "application/json")
+        return Answer(404, "try /healthz, /metrics or /status\n")
 
-
-class _Handler(BaseHTTPRequestHandler):
-    server: StatusServer
-    timeout = 10
-
-    def handle(self) -> None:
-        with contextlib.suppress(ConnectionError):
-            super().handle()
-
-    def do_GET(self) -> None:
-        report = self.server.report()
-        path = self.path.partition("?")[0]
-        if self._came_through_the_balancer(report):
-            self._answer(403, "ask on one of this host's own addresses\n")
-        elif path == "/healthz":
-            self._answer(503 if report.unhealthy else 200, f"{report.unhealthy or 'ok'}\n")
-        elif path == "/metrics":
-            self._answer(200, generate_latest(self.server.registry).decode(), CONTENT_TYPE_LATEST)
-        elif path == "/status":
-            self._answer(200, json.dumps(status_document(report), indent=1) + "\n", "application/json")
-        else:
-            self._answer(404, "try /healthz, /metrics or /status\n")
-
-    def log_message(self, format: str, *args: Any) -> None:
-        """Probes would fill the log."""
-
-    def _came_through_the_balancer(self, report: Report) -> bool:
+    def _came_through_the_balancer(self, local: str, report: Report) -> bool:
         """Listening on every address includes the public ones."""
-        local = self.connection.getsockname()[0].removeprefix("::ffff:")
         if report.rendered is None or local not in report.rendered.addresses:
             return False
-        return local != self.server.server_address[0] and not ipaddress.ip_address(local).is_loopback
-
-    def _answer(self, status: int, text: str, content_type: str = "text/plain; charset=utf-8") -> None:
-        body = text.encode()
-        self.send_response(status)
-        self.send_header("Content-Type", content_type)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
+        return local != self.server_address[0] and not ipaddress.ip_address(local).is_loopback

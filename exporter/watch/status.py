@@ -1,27 +1,18 @@
 """/livez, /readyz, /healthz and /metrics."""
 
-import contextlib
-import socket
-import socketserver
-import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from http.server import BaseHTTPRequestHandler
-from typing import Any
 
 from prometheus_client import (
-    CONTENT_TYPE_LATEST,
     CollectorRegistry,
     Histogram,
     Metric,
     ProcessCollector,
-    generate_latest,
 )
 from prometheus_client.core import CounterMetricFamily
 
-from exporter.errors import ExporterError
+from exporter.probes import Answer, ProbeServer, metrics_answer
 from exporter.report.text import plain
-from exporter.routes.claims import socket_text
 from exporter.sync.metrics import PREFIX, Metrics
 
 _UPDATE_BUCKETS = (1, 2, 4, 8, 15, 30, 60, 120, 300)
@@ -74,49 +65,17 @@ class WatchMetrics(Metrics):
             yield counter
 
 
-class StatusServer(socketserver.ThreadingTCPServer):
-    allow_reuse_address = True
-    daemon_threads = True
-
+class StatusServer(ProbeServer):
     def __init__(self, listen: tuple[str, int], metrics: WatchMetrics) -> None:
-        self.address_family = socket.AF_INET6 if ":" in listen[0] else socket.AF_INET
-        self.metrics = metrics
-        try:
-            super().__init__(listen, _Handler)
-        except OSError as error:
-            raise ExporterError(f"cannot listen on {socket_text(*listen)}: {error.strerror}; change --listen") from None
+        self._metrics = metrics
+        super().__init__(listen, self._answer)
 
-    def start(self) -> None:
-        threading.Thread(target=self.serve_forever, name="status", daemon=True).start()
-
-
-class _Handler(BaseHTTPRequestHandler):
-    server: StatusServer
-    timeout = 10
-
-    def handle(self) -> None:
-        with contextlib.suppress(ConnectionError):
-            super().handle()
-
-    def do_GET(self) -> None:
-        metrics, path = self.server.metrics, self.path.partition("?")[0]
-        health = metrics.health()
+    def _answer(self, path: str, _local: str) -> Answer:
         if path == "/metrics":
-            self._answer(200, generate_latest(metrics.registry).decode(), CONTENT_TYPE_LATEST)
-        elif (problems := health.problems(path)) is None:
-            self._answer(404, "try /livez, /readyz, /healthz or /metrics\n")
-        elif problems:
-            self._answer(503, "".join(f"{plain(line)}\n" for each in problems for line in each.split("\n")))
-        else:
-            self._answer(200, "ok: leader\n" if health.leader else "ok: standby\n")
-
-    def log_message(self, format: str, *args: Any) -> None:
-        """Probes would fill the log."""
-
-    def _answer(self, status: int, text: str, content_type: str = "text/plain; charset=utf-8") -> None:
-        body = text.encode()
-        self.send_response(status)
-        self.send_header("Content-Type", content_type)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
+            return metrics_answer(self._metrics.registry)
+        health = self._metrics.health()
+        if (problems := health.problems(path)) is None:
+            return Answer(404, "try /livez, /readyz, /healthz or /metrics\n")
+        if problems:
+            return Answer(503, "".join(f"{plain(line)}\n" for each in problems for line in each.split("\n")))
+        return Answer(200, "ok: leader\n" if health.leader else "ok: standby\n")

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 import time
 
 import pytest
@@ -25,6 +26,10 @@ def wait_until(condition):
             return
         time.sleep(0.005)
     raise AssertionError("it never happened")
+
+
+def remove_empty_attributes(project):
+    subprocess.run(["find", project.home / "state" / ".pulumi", "-name", "*.attrs", "-empty", "-delete"], check=True)
 
 
 @pytest.fixture
@@ -136,6 +141,10 @@ def test_recovery_from_a_killed_run_and_from_consul_stopping_midway(prod, kube, 
         kube.apply(*services(range(6, 30)))
         start_and_wait_for_a_write().end()
         assert len(consul.values()) < 32
+        # A kill in the middle of a checkpoint leaves this now and then.
+        (prod.project.home / "state/.pulumi/stacks/service-exporter/prod.json.attrs").write_text("")
+        assert "failed to load checkpoint: EOF" in prod.up(check=False).output
+        remove_empty_attributes(prod.project)
         assert "lock" in prod.up(check=False).output
         prod.pulumi("cancel", "--yes")
         prod.pulumi("refresh", "--yes", "--skip-preview", "--clear-pending-creates")
@@ -200,8 +209,9 @@ def test_a_first_run_that_was_killed_still_guards_its_keys(prod, kube, consul):
     run = prod.popen("pulumi", "up", "--yes", "--skip-preview", "--stack", "prod", "--parallel", "1")
     wait_until(lambda: len(consul.values()) > 5)
     run.end()
-    written = consul.entries()
+    remove_empty_attributes(prod.project)
     prod.pulumi("cancel", "--yes")
+    written = consul.entries()
     prod.configure(kvPrefix="kube-service-exportr")
     assert "another clusterId or kvPrefix" in prod.up(check=False).output
     assert consul.entries() == written

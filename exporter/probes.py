@@ -1,0 +1,64 @@
+"""The small HTTP server behind the probes and metrics of the agent and of `watch`."""
+
+import contextlib
+import socket
+import socketserver
+import threading
+from collections.abc import Callable
+from http.server import BaseHTTPRequestHandler
+from typing import Any, NamedTuple
+
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+
+from exporter.errors import ExporterError
+from exporter.routes.claims import socket_text
+
+
+class Answer(NamedTuple):
+    status: int
+    text: str
+    content_type: str = "text/plain; charset=utf-8"
+
+
+def metrics_answer(registry: CollectorRegistry) -> Answer:
+    return Answer(200, generate_latest(registry).decode(), CONTENT_TYPE_LATEST)
+
+
+class ProbeServer(socketserver.ThreadingTCPServer):
+    """`answer` is given a request's path, and the address that it came to."""
+
+    allow_reuse_address = True
+    daemon_threads = True
+
+    def __init__(self, listen: tuple[str, int], answer: Callable[[str, str], Answer]) -> None:
+        self.address_family = socket.AF_INET6 if ":" in listen[0] else socket.AF_INET
+        self.answer = answer
+        try:
+            super().__init__(listen, _Handler)
+        except OSError as error:
+            raise ExporterError(f"cannot listen on {socket_text(*listen)}: {error.strerror}; change --listen") from None
+
+    def start(self) -> None:
+        threading.Thread(target=self.serve_forever, name="status", daemon=True).start()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: ProbeServer
+    timeout = 10
+
+    def handle(self) -> None:
+        with contextlib.suppress(ConnectionError):
+            super().handle()
+
+    def do_GET(self) -> None:
+        local = self.connection.getsockname()[0].removeprefix("::ffff:")
+        answer = self.server.answer(self.path.partition("?")[0], local)
+        body = answer.text.encode()
+        self.send_response(answer.status)
+        self.send_header("Content-Type", answer.content_type)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Probes would fill the log."""
