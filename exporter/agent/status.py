@@ -12,6 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from exporter.agent.admin import server_health
 from exporter.balancer.files import Rendered
+from exporter.errors import ExporterError
 from exporter.probes import Answer, ProbeServer, metrics_answer
 from exporter.routes.claims import socket_text
 
