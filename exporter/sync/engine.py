@@ -66,8 +66,8 @@ class Supervision:
     def may_continue(self) -> bool:
         return True
 
-    def ended(self, pid: int) -> None:
-        """It exited by itself, so it has left no lock."""
+    def ended(self, pid: int, locked_out: bool) -> None:
+        """Unless it was locked out it may have left its lock, even after a success: releasing it can fail."""
 
 
 @dataclass(frozen=True)
@@ -113,10 +113,10 @@ class Engine:
                 process.wait()
             output.seek(0)
             text = output.read().decode(errors="replace")
-        if process.returncode >= 0:
-            boss.ended(process.pid)
-        if process.returncode:
-            raise self._failure(process.returncode, text)
+        failure = self._failure(process.returncode, text) if process.returncode else None
+        boss.ended(process.pid, isinstance(failure, StackLocked))
+        if failure:
+            raise failure
         return text
 
     def _supervise(self, process: "subprocess.Popen[bytes]", beats: IO[bytes]) -> None:

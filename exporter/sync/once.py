@@ -27,7 +27,7 @@ class _Signals(Supervision):
     def starting(self, pid: int) -> None:
         self.updating = True
 
-    def ended(self, pid: int) -> None:
+    def ended(self, pid: int, locked_out: bool) -> None:
         self.updating = False
 
     def handle(self, _number: int, _frame: FrameType | None) -> None:

@@ -87,10 +87,12 @@ class Leadership(Supervision):
     def may_continue(self) -> bool:
         return self.is_leader
 
-    def ended(self, pid: int) -> None:
-        with contextlib.suppress(ExporterError):
-            ours = (socket.gethostname(), pid)
-            self.save(replace(self.record, engines=tuple(each for each in self.record.engines if each[:2] != ours)))
+    def ended(self, pid: int, locked_out: bool) -> None:
+        # Or a long wait for someone's lock would push a dead leader's engine out of the record.
+        if locked_out:
+            with contextlib.suppress(ExporterError):
+                ours = (socket.gethostname(), pid)
+                self.save(replace(self.record, engines=tuple(e for e in self.record.engines if e[:2] != ours)))
 
     def _run(self) -> None:
         while not self._resigned.is_set():

@@ -29,7 +29,7 @@ class EngineRun(NamedTuple):
 
 @dataclass(frozen=True)
 class Record:
-    engines: tuple[EngineRun, ...] = ()  # started, and not seen to exit by themselves
+    engines: tuple[EngineRun, ...] = ()  # the latest that may have taken the stack's lock
     deleted: Mapping[int, float] = field(default_factory=dict)  # when, by the object's flags
     held: bool = False  # then no deletion ages, or waiting would approve the rest
 

@@ -90,9 +90,7 @@ def ignores_heartbeats_and_batches_bursts(watch, stack, kube, consul):
 
 def follows_backends_drift_and_time(watch, kube, consul):
     def route():
-        return consul.values().get(f"{PREFIX}/balancers/edge/prod/routes/Ingress/shop/site") or next(
-            (value for key, value in consul.values().items() if key.endswith("/shop/site")), ""
-        )
+        return consul.values().get(f"{PREFIX}/balancers/edge/prod/routes/ingress/shop/site", "")
 
     kube.apply(ingress("shop/site", ("shop.example", "/", "web")), load_balancer("shop/lb", 30002))
     kube.apply(service("shop/broken", 30003, {"exported": "maybe"}))
@@ -177,6 +175,24 @@ def test_a_slow_mass_deletion_is_held_until_it_is_approved(project, kube, consul
     stack._run(command)
     watch.until(lambda: not consul.values().keys() & {key_of("shop-s3"), command[-2]})
     watch.until(lambda: watch.get("/healthz")[0] == 200)
+
+
+def test_follows_files_and_repairs_the_catalog(project, consul):
+    stack = project.stack("prod", {"clusterId": "prod", "catalog": True})
+    file = project.dir / "cluster.yaml"
+    objects = [node("n1", "127.0.0.2"), service("shop/a", 30001), service("shop/b", 30002)]
+    file.write_text(yaml.safe_dump_all(objects[:2]))
+    watch = Replica(stack, "--manifests", file)
+
+    def instances():
+        return len((consul.request("GET", "/v1/catalog/node/service-exporter-prod") or {}).get("Services", {}))
+
+    watch.until(lambda: instances() == 1)
+    file.write_text(yaml.safe_dump_all(objects))
+    watch.until(lambda: instances() == 2)
+    consul.request("PUT", "/v1/catalog/deregister", {"Node": "service-exporter-prod"})
+    watch.until(lambda: instances() == 2)
+    watch.stop()
 
 
 def test_a_killed_leader_is_replaced_and_only_its_lock_is_cleared(project, kube, consul):

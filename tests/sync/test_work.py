@@ -6,11 +6,13 @@ import pytest
 
 from exporter.config.load import config_from
 from exporter.declare import names
+from exporter.errors import ExporterError
 from exporter.plan.keys import resource_name
 from exporter.plan.outputs import stack_outputs
 from exporter.sync.drift import Observed
 from exporter.sync.engine import errors_in
-from exporter.sync.state import Address, parse_state
+from exporter.sync.run import Survey, apply
+from exporter.sync.state import Address, State, parse_state
 from exporter.sync.update import run_update
 from exporter.sync.work import MOST_TARGETS, Work, find_work
 from tests.builders import key_of, node, plan_for, published_by, service
@@ -93,6 +95,12 @@ def test_another_programs_resources_are_never_targets():
     provider = {"urn": f"{URN}pulumi:providers:aws::default"}
     work = work_for(cluster(1), cluster(2), lambda resources: resources.extend([provider, bucket]))
     assert {address.type for address in work.targets} == {names.KEYS_TYPE} and work.foreign == (bucket["urn"],)
+
+
+def test_a_full_update_that_would_delete_them_is_refused():
+    work = Work(full="a provider changed", foreign=(f"{URN}aws:s3:Bucket::logs",))
+    with pytest.raises(ExporterError, match="Bucket::logs; run `pulumi up`"):
+        apply(None, None, Survey(None, State(), work))
 
 
 def test_a_partial_program_cannot_run_without_targets():
