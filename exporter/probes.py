@@ -20,6 +20,13 @@ class Answer(NamedTuple):
     content_type: str = "text/plain; charset=utf-8"
 
 
+def parse_listen(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not (port.isascii() and port.isdigit() and 1 <= int(port) <= 65535):
+        raise ExporterError(f"--listen: cannot use {text!r}; write an address and port, such as 127.0.0.1:9180")
+    return host.strip("[]") or "0.0.0.0", int(port)
+
+
 def metrics_answer(registry: CollectorRegistry) -> Answer:
     return Answer(200, generate_latest(registry).decode(), CONTENT_TYPE_LATEST)
 

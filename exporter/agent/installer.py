@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 # HAProxy reports only some of a file's errors at a time.
 _MAX_ATTEMPTS = 100
+ROTATION_SECONDS = 4
 
 
 class Installer:
@@ -33,6 +34,7 @@ class Installer:
         self._tried_templates: dict[str, str] | None = None
         self._certificates = Certificates()
         self._stamp: Stamp | None = None
+        self._lost_at: float | None = None
         self._loaded_stamp: Stamp | None = None
         self._loaded_files: dict[str, str] = {}
         self.blocked: dict[Socket, str] = {}
@@ -46,9 +48,7 @@ class Installer:
 
     def look_at_folders(self) -> bool:
         """Whether the certificates or the templates have changed."""
-        changed = (now := stamp(self._options.certificates)) != self._stamp
-        if changed:
-            self._stamp, self._certificates = now, find_certificates(self._options.certificates)
+        changed = self._look_at_certificates()
         try:
             texts = read_templates(self._options.templates)
         except ExporterError as error:
@@ -64,6 +64,19 @@ class Installer:
             self.template_problem = str(error)
         return True
 
+    def _look_at_certificates(self) -> bool:
+        now = stamp(self._options.certificates)
+        if now == self._stamp:
+            return False
+        found = find_certificates(self._options.certificates)
+        # A certificate and its key are seldom replaced in the same instant.
+        if set(self._certificates.names) - set(found.names):
+            self._lost_at = self._lost_at or time.monotonic()
+            if time.monotonic() < self._lost_at + ROTATION_SECONDS:
+                return False
+        self._stamp, self._certificates, self._lost_at = now, found, None
+        return True
+
     def forgive(self) -> bool:
         """Lets what was refused be tried again, as a file that a template names may have appeared."""
         anything = bool(self._last_good.rejected or self.template_problem)
@@ -77,10 +90,14 @@ class Installer:
             if published is None and not choice.values:
                 return
             rendered = self._render(choice, self._overrides)
+            refusals = [rendered.refused.get(section.source.key) for section in rendered.backends]
+            if not self.served.values and refusals and all(refusals):
+                # Running agents keep their old templates. A new one must not pass for healthy and replace them.
+                raise ExporterError(f"every route is refused, so check the templates: {refusals[0]}")
             if failed := {key: why for key, why in rendered.refused.items() if key not in choice.refused}:
-                self._blame(Objection(next(iter(failed.values())), failed, {}), choice)
+                self._blame(Objection(next(iter(failed.values())), failed, {}), choice, rendered)
             elif objection := self._load(rendered):
-                self._blame(objection, choice)
+                self._blame(objection, choice, rendered)
             else:
                 self._commit(choice, rendered)
                 return
@@ -151,11 +168,14 @@ class Installer:
         log.info("loaded %s: %d routes on %d ports", self._folder.current, routes, len(rendered.sockets))
         return None
 
-    def _blame(self, objection: Objection, choice: Choice) -> None:
+    def _blame(self, objection: Objection, choice: Choice, rendered: Rendered) -> None:
         """Sets aside the certificates or changed routes at fault. A route that works today is never at fault."""
         for name, why in objection.certificates.items():
             self._certificates = self._certificates.without(name, why)
-        working = set(self.rendered.owners.values()) - self.served.refused.keys() if self.rendered else set()
+        proven = self.rendered.owners.items() if self.rendered else {}.items()
+        # A route that has taken over a section, such as another cluster's frontend, is not proven in it.
+        unproven = {key for _, key in rendered.owners.items() - proven}
+        working = {key for _, key in proven} - unproven - self.served.refused.keys()
         culprits = {
             (key, choice.values[key]): why
             for key, why in objection.routes.items()

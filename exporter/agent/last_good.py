@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from exporter.balancer.documents import Reader
-from exporter.routes.model import Route, UnreadableDocument
+from exporter.routes.model import Route, UnreadableDocument, encode
 
 # A cluster's keys vanish one at a time, in any order. A deletion waits for a pause, to see if the config goes too.
 SETTLE_SECONDS = 3
@@ -102,30 +102,38 @@ class LastGood:
             if (key, last) in self.rejected:
                 return value
             problem = self.rejected[key, value]
+            # Its backends and source ranges must stay current, and only its attributes are a template's input.
+            mended = encode(
+                self._route(key, value).model_copy(update={"attributes": self._route(key, last).attributes})
+            )
+            if (key, mended) not in self.rejected:
+                notes.append(f"{key} keeps its last good attributes: {problem}")
+                return mended
         else:
             return value
         notes.append(f"{key} {'keeps its last good form' if last else 'is left out'}: {problem}")
         return last
 
     def _misdirected(self, routes: Mapping[str, str], live: Mapping[str, str]) -> dict[str, str]:
-        """Old forms whose node port now belongs to another Service."""
+        """Old forms whose node port now belongs to another Service, or whose pod to another namespace."""
         old = {key for key, value in routes.items() if live.get(key) != value}
         if not old:
             return {}
-        owners = {
-            port: service for key in routes if key not in old for port, service in self._node_ports(key, routes[key])
-        }
+        owners = {place: owner for key in routes if key not in old for place, owner in self._dialled(key, routes[key])}
         return {
-            key: f"its node port {port[1]} now belongs to {owners[port]!r}"
+            key: f"its {place[1]} now belongs to {owners[place]!r}"
             for key in old
-            for port, service in self._node_ports(key, routes[key])
-            if owners.get(port, service) != service
+            for place, owner in self._dialled(key, routes[key])
+            if owners.get(place, owner) != owner
         }
 
-    def _node_ports(self, key: str, value: str) -> Iterator[tuple[tuple[str, int], str]]:
+    def _dialled(self, key: str, value: str) -> Iterator[tuple[tuple[str, str], str]]:
+        cluster = self._cluster(key)
         for backend in self._route(key, value).backends.values():
             if backend.node_port:
-                yield (self._cluster(key), backend.node_port), backend.service
+                yield (cluster, f"node port {backend.node_port}"), backend.service
+            for pod in backend.endpoints if backend.pods else ():
+                yield (cluster, f"pod {pod.address} port {pod.port}"), backend.service.partition("/")[0]
 
     def _needs(self, key: str, value: str) -> list[str]:
         cluster = self._cluster(key)

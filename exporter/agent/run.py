@@ -18,12 +18,13 @@ from exporter.agent.last_good import SETTLE_SECONDS
 from exporter.agent.ports import is_own_address
 from exporter.agent.programs import find_program
 from exporter.agent.runners import Commanded, Runner, Supervisor
-from exporter.agent.status import Report, StatusServer, parse_listen
+from exporter.agent.status import Report, StatusServer
 from exporter.balancer.documents import Reader
 from exporter.balancer.files import Renderer, RenderOptions, check_options
 from exporter.consul.client import ConsulClient
 from exporter.consul.connection import ConsulConnection
 from exporter.errors import ExporterError
+from exporter.probes import parse_listen
 
 log = logging.getLogger(__name__)
 

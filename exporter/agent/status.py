@@ -12,7 +12,6 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from exporter.agent.admin import server_health
 from exporter.balancer.files import Rendered
-from exporter.errors import ExporterError
 from exporter.probes import Answer, ProbeServer, metrics_answer
 from exporter.routes.claims import socket_text
 
@@ -32,13 +31,6 @@ class Report:
     update_seconds: float
     reloads: int
     failures: int
-
-
-def parse_listen(text: str) -> tuple[str, int]:
-    host, _, port = text.rpartition(":")
-    if not (port.isascii() and port.isdigit() and 1 <= int(port) <= 65535):
-        raise ExporterError(f"--listen: cannot use {text!r}; write an address and port, such as 127.0.0.1:9180")
-    return host.strip("[]") or "0.0.0.0", int(port)
 
 
 def status_document(report: Report) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Merges the clusters' routes into frontends. In a clash the lowest clusterId wins."""
+"""Merges the clusters' routes into frontends. In a clash the lowest clusterId that is not drained wins."""
 
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from exporter.balancer.documents import Documents, Source
 from exporter.balancer.memo import Memo
-from exporter.routes.claims import Claim, listener_claims, rule_claim, socket_text
+from exporter.routes.claims import Claim, listener_claims, rule_claims, socket_text
 from exporter.routes.model import Listener, Protocol, Rule
 
 Socket = tuple[str, int]
@@ -71,17 +71,17 @@ def merge(documents: Documents, held: Collection[str], memo: Memo) -> Merged:
         frontends[socket] = Frontend(socket, "http")
         holders[f"port {socket_text(*socket)}"] = (("http", None), "the balancer's HTTP listener")
 
-    for source in sorted(documents.sources, key=lambda each: (each.key in held, each.cluster, each.key)):
-        for listener, needs, rule_claims in memo.call(_claims, source):
+    for source in sorted(documents.sources, key=lambda s: (s.key in held, not s.config.weight, s.cluster, s.key)):
+        for listener, needs, by_rule in memo.call(_claims, source):
             if not take(needs, source):
                 continue
             socket = source.config.endpoint_of(listener)
             mode = "tcp" if listener.protocol == "tcp" else "http"
             exclusive = mode == "tcp" or listener.address is not None
             frontend = frontends.setdefault(socket, Frontend(socket, listener.protocol, exclusive))
-            for rule, claim in zip(listener.rules, rule_claims, strict=True):
-                if take([claim], source):
-                    target = frontend.targets.setdefault(claim.resource if mode == "http" else "", Target(rule))
+            for rule, claims in zip(listener.rules, by_rule, strict=True):
+                if take(claims, source):
+                    target = frontend.targets.setdefault(claims[0].resource if mode == "http" else "", Target(rule))
                     if all(part.source is not source for part in target.parts):
                         target.parts.append(Part(source, rule.backend, mode))
                         target.parts.sort(key=lambda part: part.source.cluster)
@@ -91,13 +91,13 @@ def merge(documents: Documents, held: Collection[str], memo: Memo) -> Merged:
     return Merged([frontends[socket] for socket in sorted(frontends)], fixed[:1] + others, warnings)
 
 
-def _claims(source: Source) -> list[tuple[Listener, list[Claim], list[Claim]]]:
+def _claims(source: Source) -> list[tuple[Listener, list[Claim], list[list[Claim]]]]:
     route, cluster, config = source.route, source.cluster, source.config
     return [
         (
             listener,
             listener_claims(route, listener, cluster, config),
-            [rule_claim(route, listener, rule, cluster, config) for rule in listener.rules],
+            [rule_claims(route, listener, rule, cluster, config) for rule in listener.rules],
         )
         for listener in route.listeners
     ]

@@ -57,7 +57,7 @@ def watch(
       service-exporter watch --stack prod
       service-exporter watch --stack prod --listen 0.0.0.0:9181 --deletion-window 1800
     """
-    from exporter.agent.status import parse_listen
+    from exporter.probes import parse_listen
     from exporter.sync.stack import choose_stack
     from exporter.watch.run import Watcher, WatchOptions
 

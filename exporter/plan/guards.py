@@ -40,14 +40,15 @@ class Guards:
         command = approval_command([code], self.stack)
         return Verdict(guard, action, reason, tuple(keys), code, command, code in self.settings.approve)
 
-    def deletions(self, deletions: Deletions, total: int, earlier: int = 0) -> Iterator[Verdict]:
+    def deletions(self, deletions: Deletions, total: int, recent: frozenset[int]) -> Iterator[Verdict]:
         """Counts objects, not keys, so that a Service with many ports is one. `total` is how many were published.
 
-        `earlier` objects went shortly before, and count as if they were going now.
+        The `recent` objects lost a key shortly before, and count as if they were going now.
         """
         if not deletions.losing:
             return
-        going, total = len(deletions.losing) + earlier, total + earlier
+        earlier = len(recent - deletions.losing)
+        going, total = len(deletions.losing) + earlier, total + len(recent - deletions.published)
         limit = self.settings.max_delete_percent
         if going >= total >= 2:
             measure = f"all {going} published objects"

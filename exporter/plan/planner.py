@@ -63,7 +63,7 @@ def make_plan(inputs: Inputs) -> Plan:
         *guards.identity(snapshot, published, entries),
         *balancing.verdicts,
         *guards.emptied_lists(emptied),
-        *guards.deletions(deletions, baseline, len(inputs.recently_deleted - deletions.published)),
+        *guards.deletions(deletions, baseline, inputs.recently_deleted),
     ]
     withheld: list[Change] = []
     if holds := [verdict for verdict in verdicts if verdict.action == "hold" and not verdict.approved]:

@@ -21,6 +21,7 @@ MOST_ERRORS = 5
 _LAUNCHER = Path(__file__).with_name("launcher.py")
 _LOCK = re.compile(r"created by (.*)@(\S+) \(pid (\d+)\) at (\S+)")
 _REMEDIES = {
+    "failed to load checkpoint: EOF": "a killed run left an empty *.attrs file in the backend's .pulumi; delete it",
     "passphrase must be set": "Pulumi needs the stack's passphrase; set PULUMI_CONFIG_PASSPHRASE or its _FILE",
     "incorrect passphrase": "Pulumi refused the stack's passphrase; correct PULUMI_CONFIG_PASSPHRASE",
     "PULUMI_ACCESS_TOKEN must be set": "Pulumi has no backend; set PULUMI_BACKEND_URL, or run `pulumi login`",

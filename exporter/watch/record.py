@@ -52,11 +52,12 @@ class Record:
         verdict = next((each for each in plan.verdicts if each.guard == "delete"), None)
         if not window or (verdict and verdict.approved and not plan.blocked_by("hold")):
             return replace(self, deleted={}, held=False)
-        staying = {entry.flags for entry in plan.entries.values()}
+        # An object that gains a key has come back, or has only moved. One that keeps its other keys still counts.
+        returning = {plan.entries[change.key].flags for change in plan.changes if change.action == "create"}
         for change in plan.changes:
             if change.action == "delete" and not change.owner.startswith("Cluster/"):
                 recent[published.entries[change.key].flags or owner_flags(change.owner)] = int(now)
-        newest = sorted((each for each in recent.items() if each[0] not in staying), key=lambda each: -each[1])
+        newest = sorted((each for each in recent.items() if each[0] not in returning), key=lambda each: -each[1])
         return replace(self, deleted=dict(newest[:MOST_DELETIONS]), held=verdict is not None)
 
 

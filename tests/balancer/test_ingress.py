@@ -186,3 +186,14 @@ def test_redirecting_is_opt_in_and_http_can_be_turned_off(rig):
     moved = rig.get("a.moved.test:80", "/x?y")
     assert (moved.status, moved.reply["Location"]) == (308, f"https://a.moved.test:{rig.https[1]}/x?y")
     assert (rig.get("a.moved.test", tls=True).name, rig.get("closed.test", tls=True).name) == ("moved", "closed")
+
+
+@pytest.mark.parametrize(("weight", "winner"), [(100, "a"), (0, "b")])
+def test_of_two_tenants_published_on_one_path_the_lowest_undrained_cluster_wins(rig, weight, winner):
+    plans = []
+    for name, kind in (("a", "Prefix"), ("b", "Exact")):
+        objects = [node("n", NODE), service(f"{name}/web", rig.app(name).port, exported=False)]
+        objects.append(ingress(f"{name}/front", ("x.test", "/api", "web", kind)))
+        plans.append(rig.plan(objects, clusterId=name, weight=weight if name == "a" else 100))
+    rig.haproxy(*(plan.values for plan in plans))
+    assert rig.get("x.test", "/api").name == winner

@@ -7,7 +7,7 @@ import pytest
 from exporter.agent.last_good import Choice, LastGood
 from exporter.balancer.documents import Reader
 from tests.balancer.rig import ROOT, group, route, route_key
-from tests.builders import PREFIX
+from tests.builders import PREFIX, endpoint_slice, ingress, service
 
 WEB = route_key("web")
 
@@ -87,3 +87,14 @@ def test_an_old_form_loses_its_servers_when_its_node_port_is_reused(rig, see):
     assert not see(rig.cluster() | {WEB: "junk"} | rig.cluster("b") | route("other", 30001, "b"), 2).refused
     choice = see(rig.cluster() | {WEB: "junk"} | route("other", 30001), 3)
     assert choice.refused == {WEB: "its node port 30001 now belongs to 'shop/other'"}
+
+
+def test_a_kept_route_loses_a_pod_that_another_namespace_now_has(rig, see):
+    def on_pod(namespace):
+        pod = endpoint_slice(f"{namespace}/web", 8080, "127.0.1.5")
+        web = service(f"{namespace}/web", type="ClusterIP", exported=False)
+        return rig.plan([pod, web, ingress(f"{namespace}/web", (f"{namespace}.test", "/", "web"))]).values
+
+    see(first := on_pod("shop"), 1)
+    (key,) = (key for key in first if "/routes/" in key)
+    assert "127.0.1.5" in see(on_pod("other") | {key: "junk"}, 2).refused[key]

@@ -8,7 +8,7 @@ import pytest
 
 from exporter.balancer.files import RenderOptions, render_balancer
 from exporter.errors import ExporterError
-from tests.balancer.rig import NODE, route, tcp, write_files
+from tests.balancer.rig import NODE, route, route_key, tcp, write_files
 from tests.balancer.servers import eventually, fetch, throughout
 from tests.builders import PREFIX, ingress, node, service
 from tests.sandbox import free_port
@@ -16,9 +16,9 @@ from tests.sandbox import free_port
 ALLOW_LIST = """
 {% block backend %}
 {{ super() }}
-{% if attributes.allow %}
+{% if attributes.allow is defined %}
     {% for network in attributes.allow %}
-    acl allowed src {{ network }}
+    acl allowed src -n {{ network }}
     {% endfor %}
     tcp-request content reject unless allowed
 {% endif %}
@@ -134,9 +134,33 @@ def test_a_route_that_haproxy_refuses_does_not_block_the_rest(live):
     eventually(lambda: live.get("fine.test").name == "other")
     assert (live.get().name, live.get(source="127.0.8.8").name) == ("web", None)
     assert (live.get("new.test").status, live.get("flag.test").status) == (503, 503)
-    eventually(lambda: agent.warned("shop/web keeps its last good form: HAProxy refuses it"))
+    eventually(lambda: agent.warned("shop/web keeps its last good attributes: HAProxy refuses it"))
     live.publish(route("new", other.port))
     eventually(lambda: live.get("new.test").name == "other")
+    # Its backend moves on, behind the last good allow-list.
+    live.publish(route("web", live.app("moved").port, attributes={"allow": ["localhost"]}))
+    eventually(lambda: live.get().name == "moved")
+    assert live.get(source="127.0.8.8").name is None
+
+
+def test_a_route_that_inherits_a_frontend_and_fails_in_it_does_not_block_the_rest(live):
+    web, listener = live.app("web"), tcp(free_port())
+    timeout = "{% block frontend %}{% if attributes.max %}timeout client {{ attributes.max }}{% endif %}{% endblock %}"
+    for cluster, value in (("a", "5s"), ("b", "five")):
+        shared = route("db", web.port, cluster, listener=listener, shared=True, attributes={"max": value})
+        live.publish(live.cluster(cluster), shared)
+    agent = live.agent("--templates", templates(live, tuning=timeout)).ready()
+    live.consul.delete(route_key("db"))
+    eventually(lambda: agent.warned("shop/db has no servers"))
+    live.publish(route("new", web.port))
+    eventually(lambda: live.get("new.test").name == "web")
+
+
+def test_a_new_agent_whose_templates_fail_every_route_is_not_healthy(live):
+    live.publish(live.cluster(), route("web", live.app("web").port))
+    agent = live.agent("--templates", templates(live, tuning="{% block backend %}timeout servr 5m{% endblock %}"))
+    eventually(lambda: "every route is refused" in agent.log)
+    assert agent.get("/healthz").status == 503
 
 
 def test_broken_templates_leave_the_last_good_ones_in_use(live):

@@ -312,7 +312,7 @@ def test_clusters_that_share_a_route_can_change_its_ranges_one_after_the_other()
     both = [plan_edge(web(), clusterId=name, pool=None) for name in ("west", "prod")]
     plan = plan_edge(web("10.0.0.0/8"), both, pool=None)
     assert changes(plan) == {WEB: "update"}
-    assert "lowest clusterId" in messages(plan, "warning")["Service/shop/web"]
+    assert "lowest undrained clusterId" in messages(plan, "warning")["Service/shop/web"]
 
 
 def test_weight_0_names_the_routes_that_no_other_cluster_can_serve():

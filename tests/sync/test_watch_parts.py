@@ -8,6 +8,9 @@ import pytest
 
 from exporter.cluster.api import Place
 from exporter.config.load import config_from
+from exporter.plan.decode import decode
+from exporter.plan.objects import Snapshot
+from exporter.plan.planner import Inputs, make_plan
 from exporter.plan.published import Published
 from exporter.sync import launcher
 from exporter.sync.engine import Lock
@@ -15,7 +18,8 @@ from exporter.watch.informer import Store
 from exporter.watch.pacing import Backoff, Batch
 from exporter.watch.record import EngineRun, Record, parse_record
 from exporter.watch.source import ApiSource, with_pods_grouped
-from tests.builders import endpoint_slice, ingress, node, plan_for, pod, published_by, service
+from tests.builders import NOW, endpoint_slice, ingress, node, plan_for, pod, published_by, service
+from tests.plan.routing import NODES, exported, plan_edge
 from tests.sandbox import FaultProxy
 from tests.sync.helpers import EDGE, wait_for
 
@@ -66,6 +70,23 @@ def test_deletions_age_out_of_the_window_and_a_return_cancels_one():
     assert [len(record.recently_deleted(now, 60)) for now in (159, 160)] == [2, 0]
     back = record.after(plan_for(objects[:-1], smaller), published_by(smaller), now=110, window=60)
     assert len(back.deleted) == 1
+
+
+def test_routes_that_go_one_by_one_trip_the_guard_although_their_records_stay():
+    def objects(routed):
+        return [
+            exported(f"shop/s{n}", 30000 + n, f"s{n}.test") if n < routed else service(f"shop/s{n}", 30000 + n)
+            for n in range(10)
+        ]
+
+    plan, record = plan_edge(objects(10)), Record()
+    for routed in (9, 8, 7, 6):
+        assert not plan.verdicts
+        snapshot = Snapshot(tuple(decode(each["kind"], each) for each in objects(routed) + NODES))
+        inputs = Inputs(plan.settings, snapshot, published_by(plan), NOW, recently_deleted=frozenset(record.deleted))
+        plan = make_plan(inputs)
+        record = record.after(plan, inputs.published, now=100, window=60)
+    assert "4 of 10" in plan.verdicts[0].reason
 
 
 def test_pod_selectors_share_a_watch():

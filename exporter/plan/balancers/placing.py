@@ -141,7 +141,7 @@ class Placer:
             if both := next(filter(None, (elsewhere.clash(each.owner, claim) for claim in claims)), None):
                 self.findings.warn(
                     each.owner,
-                    f"{both.resource} is also published by {both.holder}, and the lowest clusterId gets the traffic; "
+                    f"{both.resource} is also published by {both.holder}, and the lowest undrained clusterId gets it; "
                     "make the two agree, or move one",
                 )
 
