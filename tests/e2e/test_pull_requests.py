@@ -126,3 +126,16 @@ def test_a_fleet_is_planned_side_by_side_and_its_stacks_are_compared(project, ku
     assert ["both have clusterId east" in fleet["errors"][0], "overlapping pools" in fleet["errors"][1]] == [True, True]
     assert "- `twin`: failed" in plan_all("--format", "markdown")[0]
     assert json.loads(east.popen("service-exporter", "stacks", "--json").communicate()[0]) == list(fleet["stacks"])
+
+
+def test_a_hold_fails_a_pull_request_only_if_it_adds_to_it(project, kube):
+    services = [service(f"shop/s{number}", 30000 + number) for number in range(5)]
+    kube.apply(*NODES, *services)
+    stack = project.stack("prod", {"clusterId": "prod"})
+    stack.up()
+    for number in range(4):
+        kube.delete("Service", f"s{number}", "shop")
+    overlay = ("plan", "--overlay", write(project.dir / "head.yaml", service("shop/new")))
+    assert "Held:" in stack.cli(*overlay).stdout
+    removal = ("--overlay-base", write(project.dir / "base.yaml", services[4]))
+    assert stack.cli(*overlay, *removal, check=False).returncode == 1

@@ -52,6 +52,7 @@ def test_a_hold_applies_the_rest_goes_red_and_is_approved_by_its_own_command(pro
     assert (planned.returncode, held.returncode != 0) == (1, True)
     assert digest_in(preview) == digest_in(planned) == digest_in(held)
     assert "to delete" not in preview.stdout
+    assert digest_in(prod.cli("explain", "shop/s0")) == digest_in(held)
     assert "Traceback" not in held.output
     assert consul.values().keys() >= {*keys(range(6)), *keys([9])}
     assert consul.entries()[f"{PREFIX}/nodes/prod"] == nodes
