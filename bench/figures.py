@@ -13,6 +13,7 @@ from tests.sync.helpers import Replica, wait_for
 
 EVENTS = 10_000
 _BARE_PROGRAM = """
+import asyncio
 import json
 
 import pulumi
@@ -26,6 +27,8 @@ for key, (value, flags) in json.load(open("keys.json")).items():
     )
 for name, value in json.load(open("outputs.json")).items():
     pulumi.export(name, value)
+# If no call is under way when a program ends, the SDK's wait is quadratic. That would flatter our figure.
+pulumi.run(lambda: asyncio.sleep(0))
 """
 
 

@@ -1,6 +1,5 @@
 """`sync` and `watch`."""
 
-import gc
 import logging
 import sys
 from pathlib import Path
@@ -9,9 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from exporter.cli.options import Manifests, Namespace, Overrides, Stack, this_command
-
-# At the default, 700, collecting takes a sixth of a large cluster's run, and frees next to nothing.
-ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
+from exporter.garbage import collect_less
 
 
 def sync(
@@ -30,7 +27,7 @@ def sync(
       service-exporter sync --stack prod
       service-exporter sync --stack prod --metrics-file /var/lib/node-exporter/prod.prom
     """
-    gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)
+    collect_less()
     from exporter.sync.once import run_sync
 
     _log_to_stdout("%(message)s")

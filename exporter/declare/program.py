@@ -13,6 +13,7 @@ from exporter.config.load import Config, config_from
 from exporter.declare import memory
 from exporter.declare.stack import Wanted, declare, everything
 from exporter.errors import ExporterError
+from exporter.garbage import collect_less
 from exporter.plan.published import StackState
 from exporter.plan.result import Plan, Verdict
 from exporter.report.text import plain
@@ -24,6 +25,7 @@ MOST_KEYS = 50
 
 def main() -> None:
     """To change nothing it raises: a program that returns without declaring deletes everything."""
+    collect_less()
     try:
         config = config_from(get_config_env(), Path(), pulumi.get_project(), pulumi.get_stack())
         run = _plan(config)

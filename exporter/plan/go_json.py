@@ -26,6 +26,8 @@ def dumps(value: Any) -> str:
     """Maps are sorted by key, as Go sorts them."""
     if isinstance(value, str):
         return _quoted(value)
+    if isinstance(value, int):
+        return str(value).lower()  # also True and False
     if isinstance(value, float):
         return _format_number(value)
     if isinstance(value, dict):
@@ -37,7 +39,7 @@ def dumps(value: Any) -> str:
 
 def dumps_fields(fields: dict[str, Any]) -> str:
     """A struct, whose fields keep their order."""
-    return "{" + ",".join(f"{dumps(name)}:{dumps(value)}" for name, value in fields.items()) + "}"
+    return "{" + ",".join([f"{_quoted(name)}:{dumps(value)}" for name, value in fields.items()]) + "}"
 
 
 def survives_composing(text: str) -> bool:
