@@ -75,9 +75,13 @@ class Config:
 def load_config(
     stack: str | None, overrides: Sequence[str] = (), directory: Path | None = None, manifests: Sequence[str] = ()
 ) -> Config:
-    """From the project's files. Without `stack` and `overrides`, a project's only stack is meant."""
+    """From the project's files. Without `stack`, its only stack is meant, unless `overrides` describe a cluster."""
     project = find_project(directory or Path())
-    if project and not stack and not overrides:
+    if (
+        project
+        and not stack
+        and not (overrides and "exporter:clusterId" in with_overrides(project.defaults, overrides))
+    ):
         names = project.stack_names()
         if len(names) > 1:
             raise ExporterError(f"pass --stack with one of {', '.join(names)}, or settings with --set clusterId=NAME")

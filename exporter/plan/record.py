@@ -59,7 +59,7 @@ class Record:
 
     def value(self) -> str:
         scalars, attributes = self._scalars(), self.options.attributes
-        hashed = scalars | {"CustomAttrs": attributes or {}, "Version": _VERSION.to_bytes(8, "little")}
+        hashed: dict[str, Any] = scalars | {"CustomAttrs": attributes or {}, "Version": _VERSION.to_bytes(8, "little")}
         written: dict[str, Any] = {"hash": struct_hash("ExportedService", hashed)}
         written |= {json_name: scalars[name] for name, json_name in _JSON_NAMES.items() if scalars[name]}
         if self.node_port == UNASSIGNED:

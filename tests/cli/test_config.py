@@ -49,6 +49,16 @@ def test_the_command_line_beats_the_stack_which_beats_the_project(load, encoding
     assert (config.stack_id, config.consul.datacenter) == ("fleet/prod", "dc2")
 
 
+def test_settings_adjust_the_only_stack_unless_they_name_a_cluster(load, tmp_path):
+    text = "config:\n  exporter:clusterId: prod\n  exporter:weight: 50\n"
+    adjusted = load(text, "catalog=true", stack=None)
+    assert (adjusted.stack, adjusted.settings.weight, adjusted.settings.catalog) == ("prod", 50, True)
+    other = load(text, "clusterId=other", stack=None)
+    assert (other.stack, other.settings.weight) == (None, 7)
+    (tmp_path / "stacks" / "Pulumi.test.yaml").write_text(text)
+    assert "pass --stack with one of prod, test" in problems(load, text, "catalog=true", stack=None)[0]
+
+
 def test_every_problem_comes_at_once_with_its_remedy(load):
     text = """\
 config:
