@@ -10,7 +10,14 @@ from exporter.consul.published import published_from, read_instances, read_keys
 from exporter.consul.removal import delete_keys, deregister
 from exporter.errors import ExporterError
 from exporter.plan.guards import Guards
-from exporter.plan.keys import belongs_to_cluster, is_service_key, leader_key, marker_key
+from exporter.plan.keys import (
+    belongs_to_cluster,
+    is_service_key,
+    leader_key,
+    marker_key,
+    watch_approval_key,
+    watch_lock_key,
+)
 from exporter.plan.marker import markers
 from exporter.plan.objects import Ingress, Service
 from exporter.plan.ownership import records_by_owner
@@ -112,13 +119,14 @@ def find_all(config: Config, stack: StackState) -> Pruning:
     prefix, cluster_id = settings.kv_prefix, settings.cluster_id
     listed, instances = read_keys(client, settings), read_instances(client, cluster_id)
     published = published_from(listed, instances, settings)
-    if published.leader_locked:
-        raise ExporterError(
-            f"kube-service-exporter still holds the lock of {cluster_id}, so it is alive; stop it first"
-        )
-    ours = [
-        e for e in listed if belongs_to_cluster(prefix, cluster_id, e.key) or e.key == leader_key(prefix, cluster_id)
-    ]
+    locks = {
+        leader_key(prefix, cluster_id): "kube-service-exporter",
+        watch_lock_key(prefix, cluster_id): "service-exporter watch",
+    }
+    if holder := next((locks[each.key] for each in listed if each.key in locks and each.session), None):
+        raise ExporterError(f"{holder} still holds the lock of {cluster_id}, so it is alive; stop it first")
+    extras = {*locks, watch_approval_key(prefix, cluster_id)}
+    ours = [each for each in listed if belongs_to_cluster(prefix, cluster_id, each.key) or each.key in extras]
     if not ours and not instances:
         others = ", ".join(markers(prefix, published)) or "none"
         return Pruning(

@@ -27,6 +27,14 @@ def leader_key(kv_prefix: str, cluster_id: str) -> str:
     return f"{kv_prefix}/leadership/{cluster_id}-leader"
 
 
+def watch_lock_key(kv_prefix: str, cluster_id: str) -> str:
+    return f"{kv_prefix}/leadership/{cluster_id}-watch"
+
+
+def watch_approval_key(kv_prefix: str, cluster_id: str) -> str:
+    return f"{kv_prefix}/leadership/{cluster_id}-watch-approve"
+
+
 def is_service_key(kv_prefix: str, cluster_id: str, key: str) -> bool:
     start, end = f"{kv_prefix}/services/", f"/clusters/{cluster_id}"
     return key.startswith(start) and key.endswith(end) and len(key) > len(start) + len(end)

@@ -6,12 +6,13 @@ from dataclasses import replace
 
 from exporter.config.load import Config
 from exporter.consul.client import KeyValue
+from exporter.plan.keys import watch_approval_key
 from exporter.plan.result import Plan
 from exporter.settings import Settings
 
 
 def approval_key(settings: Settings) -> str:
-    return f"{settings.kv_prefix}/leadership/{settings.cluster_id}-watch-approve"
+    return watch_approval_key(settings.kv_prefix, settings.cluster_id)
 
 
 def with_approvals(config: Config, stored: KeyValue | None) -> Config:

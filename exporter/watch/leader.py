@@ -17,6 +17,7 @@ from dataclasses import replace
 from exporter.consul.client import ConsulClient
 from exporter.consul.connection import ConsulConnection
 from exporter.errors import ExporterError
+from exporter.plan.keys import watch_lock_key
 from exporter.settings import Settings
 from exporter.sync.engine import Supervision
 from exporter.watch.record import EngineRun, Record, parse_record
@@ -32,10 +33,6 @@ GRACE_SECONDS = 2
 RESIGN_SECONDS = 3
 
 
-def lock_key(settings: Settings) -> str:
-    return f"{settings.kv_prefix}/leadership/{settings.cluster_id}-watch"
-
-
 class Leadership(Supervision):
     silence_seconds = SILENCE_SECONDS
     grace_seconds = GRACE_SECONDS
@@ -43,7 +40,8 @@ class Leadership(Supervision):
     def __init__(
         self, connect: Callable[[], ConsulConnection], settings: Settings, on_change: Callable[[], None]
     ) -> None:
-        self._connect, self._key, self._on_change = connect, lock_key(settings), on_change
+        self._connect, self._on_change = connect, on_change
+        self._key = watch_lock_key(settings.kv_prefix, settings.cluster_id)
         self._holder = f"{socket.gethostname()} (pid {os.getpid()})"
         self._client = ConsulClient(connect(), retries=0)
         self._session: str | None = None

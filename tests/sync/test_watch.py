@@ -192,7 +192,13 @@ def test_follows_files_and_repairs_the_catalog(project, consul):
     watch.until(lambda: instances() == 2)
     consul.request("PUT", "/v1/catalog/deregister", {"Node": "service-exporter-prod"})
     watch.until(lambda: instances() == 2)
+
+    assert "watch still holds the lock" in stack.cli("prune", "--retire", check=False).stderr
     watch.stop()
+    consul.put(f"{LOCK_KEY}-approve", "unused")
+    digest = re.search(r"EXPORTER_APPROVE=(\S+)", stack.cli("prune", "--retire", check=False).output)[1]
+    stack.cli("prune", "--retire", env={"EXPORTER_APPROVE": digest})
+    assert not consul.values()
 
 
 def test_a_killed_leader_is_replaced_and_only_its_lock_is_cleared(project, kube, consul):
