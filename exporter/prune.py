@@ -1,7 +1,7 @@
 """Finds what a cluster has left in Consul that no `pulumi up` will remove."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
 from exporter.cluster.read import connect
 from exporter.config.load import Config
@@ -18,7 +18,7 @@ from exporter.plan.keys import (
     watch_approval_key,
     watch_lock_key,
 )
-from exporter.plan.marker import markers
+from exporter.plan.marker import Marker, markers
 from exporter.plan.objects import Ingress, Service
 from exporter.plan.ownership import records_by_owner
 from exporter.plan.published import StackState
@@ -46,7 +46,8 @@ class Pruning:
         ]
 
 
-def find_unclaimed(config: Config, stack: StackState) -> Pruning:
+def find_unclaimed(config: Config, stack: StackState, adjusted: Sequence[str] = ()) -> Pruning:
+    """`adjusted` are the settings, given on the command line, that change what a run sees or wants."""
     # Listed before the cluster is read: a key written after this is not here, or fails its check-and-set.
     listed = {each.key: each for each in read_keys(ConsulClient(config.consul), config.settings)}
     run = read_and_plan(config, stack=stack)
@@ -67,19 +68,27 @@ def find_unclaimed(config: Config, stack: StackState) -> Pruning:
         verdict = Guards(config.settings, stack).verdict("prune", "stop", reason, plan.leftovers)
         verdicts += [] if verdict.approved else [verdict]
     instances = [change for change in plan.instance_changes if change.action == "delete"]
-    return Pruning(
+    pruning = Pruning(
         keys=[(label, listed[key]) for label, key in labelled if key in listed],
         instances=[change.key for change in instances if not is_live(change.key, change.owner)],
         verdicts=verdicts,
         statuses=_stale_statuses(run) if _has_its_settings(run) else [],
     )
+    if adjusted and pruning.rows and (publisher := _publisher(run)):
+        reason = f"with {', '.join(adjusted)} changed, this may list what the stack {publisher} still publishes."
+        verdict = Guards(config.settings, stack).verdict("prune", "stop", reason, pruning.rows)
+        return pruning if verdict.approved else replace(pruning, verdicts=[*verdicts, verdict])
+    return pruning
+
+
+def _publisher(run: Run) -> str | None:
+    settings = run.plan.settings
+    return markers(settings.kv_prefix, run.inputs.published).get(settings.cluster_id, Marker()).stack
 
 
 def _has_its_settings(run: Run) -> bool:
     """False if a stack publishes this cluster and we were not given it, so we cannot know what it asks for."""
-    settings = run.plan.settings
-    marker = markers(settings.kv_prefix, run.inputs.published).get(settings.cluster_id)
-    return bool(run.config.stack or not (marker and marker.stack))
+    return bool(run.config.stack or not _publisher(run))
 
 
 def _liveness(run: Run) -> Callable[[str, str], bool]:

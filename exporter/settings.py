@@ -13,8 +13,8 @@ from pydantic_core import ErrorDetails
 from exporter.errors import ExporterError
 from exporter.plan.key_template import parse_template
 from exporter.plan.keys import key_problem
-from exporter.plan.selectors import parse_selector
-from exporter.routes.fields import canonical_address
+from exporter.plan.selectors import LABEL_KEY, LABEL_VALUE, parse_selector
+from exporter.routes.fields import INTERFACE, canonical_address
 from exporter.routes.pools import Pool, parse_range
 
 BackendMode = Literal["nodes", "ready-nodes", "endpoint-nodes", "pods"]
@@ -76,6 +76,9 @@ Port = Annotated[Number, Field(ge=1, le=65535)]
 Text = Annotated[str, Field(min_length=1)]
 BalancerName = Annotated[str, _matching(_DNS_LABEL, "name a balancer with lower-case letters, digits and '-'")]
 ServicePort = Annotated[str, _matching(rf"{_DNS_LABEL}/{_DNS_LABEL}:{_DNS_LABEL}", "write namespace/service:port")]
+ObjectName = Annotated[str, _matching(rf"{_DNS_LABEL}(\.{_DNS_LABEL})*", "use lower-case letters, digits, '-' and '.'")]
+LabelKey = Annotated[str, _matching(LABEL_KEY.pattern, "write a label's name, such as role or example.net/role")]
+LabelValue = Annotated[str, _matching(LABEL_VALUE.pattern, "use up to 63 letters, digits, '-', '_' and '.'")]
 Digest = Annotated[str, _matching(r"[a-z]+-[0-9a-f]{12}", "paste a digest that a guard printed")]
 
 
@@ -83,22 +86,30 @@ class _Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", alias_generator=to_camel)
 
 
+class Toleration(_Section):
+    key: LabelKey | None = None
+    operator: Literal["Equal", "Exists"] | None = None
+    value: LabelValue | None = None
+    effect: Literal["", "NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
+    toleration_seconds: Number | None = None
+
+
 class InCluster(_Section):
     """Runs a balancer's agent as a DaemonSet."""
 
-    image: Text
+    image: Annotated[str, _matching(r"\S+", "write an image's name, with no spaces")]
     consul_address: Text | None = None  # None: the address that the stack itself uses
     namespace: Namespace = "kube-system"
     clusters: Annotated[tuple[Word, ...], _one_or_many] = ()  # none: every cluster
-    token_secret: Text | None = None
-    token_secret_key: Text = "token"
-    consul_tls_secret: Text | None = None
+    token_secret: ObjectName | None = None
+    token_secret_key: Annotated[str, _matching(r"[-\w.]+", "use letters, digits, '-', '_' and '.'")] = "token"
+    consul_tls_secret: ObjectName | None = None
     consul_client_certificate: bool = False
-    certificates_secret: Text | None = None
-    templates_config_map: Text | None = None
-    node_selector: dict[str, str] = {}
-    tolerations: tuple[dict[str, Any], ...] = ()
-    interface: Text | None = None  # None: no keepalived
+    certificates_secret: ObjectName | None = None
+    templates_config_map: ObjectName | None = None
+    node_selector: dict[LabelKey, LabelValue] = {}
+    tolerations: tuple[Toleration, ...] = ()
+    interface: Annotated[str, _matching(INTERFACE, "give a name such as eth0")] | None = None  # None: no keepalived
     router_id: Annotated[Number, Field(ge=1, le=255)] = 51
     peers: Annotated[tuple[Address, ...], _one_or_many] = ()
     status_port: Port = 9180
@@ -189,6 +200,10 @@ def _clashes(balancers: Mapping[str, Balancer], pools: Mapping[str, tuple[str, .
     for name, balancer in balancers.items():
         if balancer.http_port == balancer.https_port:
             yield f"exporter:balancers.{name}: httpPort and httpsPort are both {balancer.http_port}; change one"
+        for peer in balancer.kubernetes.peers if balancer.kubernetes else ():
+            place = f"exporter:balancers.{name}.kubernetes.peers"
+            if (":" in peer) != (":" in balancer.address):
+                yield f"{place}: {peer} is not of the IP version of {balancer.address}; give the peer's other address"
     for (name, one), (other_name, other) in itertools.combinations(balancers.items(), 2):
         if one.address == other.address and {one.http_port, one.https_port} & {other.http_port, other.https_port}:
             yield f"exporter:balancers: {name} and {other_name} both listen on {one.address}; give each its own address"
@@ -211,11 +226,13 @@ def _describe(error: ErrorDetails) -> str:
     path = [part for part in error["loc"] if part != "[key]"]
     place = "exporter:" + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)[1:]
     if error["type"] == "extra_forbidden":
-        sections: dict[int, type[_Section]] = {1: Settings, 3: Balancer, 4: InCluster}
+        sections: dict[int, type[_Section]] = {1: Settings, 3: Balancer, 4: InCluster, 6: Toleration}
         section = sections[len(path)]
         return f"{place}: unknown setting{suggestion(str(path[-1]), [to_camel(name) for name in section.model_fields])}"
     if error["type"] == "missing":
         return f"{place} is required; add it to the stack's config"
+    if error["input"] == "":
+        return f"{place} is empty; give it a value, or remove it"
     advice = {
         "string_type": "write text, in quotes if it looks like a number or a boolean",
         "tuple_type": "write a list",

@@ -38,6 +38,8 @@ def stamp(folder: Path | None) -> Stamp:
 def find_certificates(folder: Path | None) -> Certificates:
     if folder is None:
         return Certificates()
+    if not os.path.isdir(folder):  # It may yet be mounted.
+        return Certificates(folder.absolute(), warnings=(f"--certificates {folder} is not a folder; correct the path",))
     files = {name for name, *_ in stamp(folder)}
     candidates = [name for name in files if name.endswith((".pem", ".crt")) and Path(name).name != "ca.crt"]
     found = Certificates(

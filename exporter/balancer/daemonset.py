@@ -25,7 +25,7 @@ def agent_manifests(name: str, settings: Settings, consul: ConsulConnection) -> 
         "volumes": [{"name": "state", "emptyDir": {}}, *({"name": each} | volumes[each] for each in volumes)],
     }
     if wanted.tolerations:
-        pod["tolerations"] = [dict(each) for each in wanted.tolerations]
+        pod["tolerations"] = [each.model_dump(by_alias=True, exclude_none=True) for each in wanted.tolerations]
     return [
         {
             "apiVersion": "apps/v1",

@@ -15,7 +15,7 @@ from exporter.balancer.overrides import BlockFailed, Overrides, read_templates
 from exporter.balancer.templating import render_template
 from exporter.errors import ExporterError
 from exporter.routes.claims import socket_text
-from exporter.routes.fields import canonical_address
+from exporter.routes.fields import INTERFACE, canonical_address
 
 ADMIN_SOCKET = "admin.sock"
 SERVER_STATE = "server-state"
@@ -243,7 +243,7 @@ def _for_whom(frontend: Frontend) -> str:
 
 def check_options(options: RenderOptions) -> None:
     problems = []
-    if options.interface is not None and not re.fullmatch(r"[A-Za-z0-9][-A-Za-z0-9_.]{0,14}", options.interface):
+    if options.interface is not None and not re.fullmatch(INTERFACE, options.interface):
         problems.append(f"cannot use the interface {options.interface!r}; give a name such as eth0")
     if not 1 <= options.router_id <= 255:
         problems.append(f"cannot use the router id {options.router_id}; give a number from 1 to 255")

@@ -7,6 +7,11 @@ import typer
 from exporter.cli.options import Manifests, Overrides, Stack, this_command
 from exporter.errors import ExporterError
 
+# No live key can look unclaimed because of these.
+_HARMLESS = {
+    f"exporter:{name}" for name in ("clusterId", "kvPrefix", "approve", "maxDeletePercent", "apiTimeoutSeconds")
+}
+
 
 def prune(
     stack: Stack = None,
@@ -29,13 +34,16 @@ def prune(
     """
     from exporter import prune as pruner
     from exporter.config.load import load_config
+    from exporter.config.overrides import with_overrides
     from exporter.plan.published import StackState
     from exporter.report.text import counted, plain
 
     config = load_config(stack, overrides or [], manifests=manifests or [])
     command = this_command() if retire else this_command("--yes")
     state = StackState(config.stack_id, rerun=command)
-    pruning = pruner.find_all(config, state) if retire else pruner.find_unclaimed(config, state)
+    given = {*with_overrides({}, overrides or []), *(["exporter:manifests"] if manifests else [])}
+    adjusted = sorted(name for name in given if name.startswith("exporter:") and name not in _HARMLESS)
+    pruning = pruner.find_all(config, state) if retire else pruner.find_unclaimed(config, state, adjusted)
     for label, name in pruning.rows:
         print(f"{label:8}  {plain(name)}")
     if pruning.verdicts and (pruning.rows or any(verdict.action == "stop" for verdict in pruning.verdicts)):

@@ -27,6 +27,7 @@ def render(
     router_id: Annotated[int, typer.Option(min=1, max=255, help="The VRRP router id.")] = 51,
     peers: Annotated[list[str] | None, typer.Option("--peer", metavar="ADDRESS", help="A VRRP unicast peer.")] = None,
     certificates: Annotated[Path | None, typer.Option(metavar="DIR", help="Certificates to name, not copy.")] = None,
+    validate: Annotated[bool, typer.Option(help="With --templates, have `haproxy -c` check the result.")] = True,
 ) -> None:
     """Write the Consul keys, balancer files and in-cluster manifests as a tree for Git.
 
@@ -54,7 +55,7 @@ def render(
     if stops := run.plan.blocked_by("stop"):
         raise ExporterError(*(verdict.describe() for verdict in stops))
     options = RenderOptions(templates, certificates, interface, router_id, tuple(peers or ()))
-    texts, warnings = tree_files(run, options)
+    texts, warnings = tree_files(run, options, validate)
     for line in [*(f"{each.severity}: {each}" for each in run.plan.findings), *(f"warning: {w}" for w in warnings)]:
         print(plain(line), file=sys.stderr)
 

@@ -49,7 +49,8 @@ def _context(merged: Any, target: KubeTarget, paths: str) -> str:
     known = [each["name"] for each in merged.config.value["contexts"]]
     if context not in known:
         wanted = f"no context {context!r}" if context else "no current context"
-        raise ExporterError(f"the kubeconfig {paths} has {wanted}; set kubernetes:context to one of {', '.join(known)}")
+        remedy = f"set kubernetes:context to one of {', '.join(known)}" if known else "add one, or correct KUBECONFIG"
+        raise ExporterError(f"the kubeconfig {paths} has {wanted}; {remedy}")
     return context
 
 

@@ -45,7 +45,9 @@ class Project:
             raise ExporterError(
                 f"{file}: {', '.join(strays)} at the top level would be ignored; indent it under config:"
             )
-        return self.defaults | _config_of(document, file, self.name)
+        # Pulumi hands the program an empty text for a key with no value.
+        given = _config_of(document, file, self.name)
+        return self.defaults | {key: "" if value is None else value for key, value in given.items()}
 
 
 def short_name(stack: str) -> str:

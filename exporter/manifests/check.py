@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from exporter.errors import ExporterError
 from exporter.manifests.defaults import fill_defaults
-from exporter.manifests.model import Body
+from exporter.manifests.model import API_VERSIONS, Body
 from exporter.manifests.schema import SHAPES, UNRELATED_CONFIG_MAP
 from exporter.manifests.shapes import FieldPath, Problem, Report
 from exporter.manifests.text import printable
@@ -22,7 +22,7 @@ def check_object(written: Body) -> tuple[Body, list[Problem]]:
     fill_defaults(body)
     if body["kind"] == "Service":
         _check_service(body["spec"], report)
-    elif body["kind"] == "Ingress":
+    elif body["kind"] == "Ingress" and body["apiVersion"] == API_VERSIONS["Ingress"]:
         _check_ingress(body["spec"], report)
     return body, report.problems
 

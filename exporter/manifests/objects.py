@@ -1,5 +1,6 @@
 """Finds the objects in a document, and tells other people's kinds from mistakes in ours."""
 
+import difflib
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -102,10 +103,20 @@ def _not_a_manifest(value: Body, key: str) -> str:
     return f"is not a manifest, as it has no {key}; leave this file out, or if it belongs to a chart, {RENDER_FIRST}"
 
 
+def is_retired_ingress(found: Found) -> bool:
+    return found.kind == "Ingress" and bool(_RETIRED_VERSION.fullmatch(found.api_version))
+
+
+def _is_custom(found: Found) -> bool:
+    """networking.gke.io is someone else's group, and networking.k8.io a slip."""
+    group, ours = (each.partition("/")[0] for each in (found.api_version, API_VERSIONS.get(found.kind, "")))
+    return bool(_CUSTOM_VERSION.fullmatch(found.api_version)) and not difflib.get_close_matches(group, [ours], 1, 0.9)
+
+
 def _mistake(found: Found, kinds: Collection[str]) -> str | None:
     """Why skipping this object as someone else's would be wrong."""
     kind, api_version = found.kind, found.api_version
-    if API_VERSIONS.get(kind) == api_version or _CUSTOM_VERSION.fullmatch(api_version) or kind in _LOOKALIKES:
+    if API_VERSIONS.get(kind) == api_version or _is_custom(found) or kind in _LOOKALIKES:
         return None
     if kind == "Status":
         return f"is an answer from the API server, not a manifest: {show(found.value.get('message'))}; save it again"

@@ -9,7 +9,7 @@ from exporter.manifests.check import check_object, is_unrelated_config_map, refu
 from exporter.manifests.documents import Document, load_documents
 from exporter.manifests.files import File, find_files
 from exporter.manifests.model import API_VERSIONS, KINDS, Body, Manifest, object_id
-from exporter.manifests.objects import Found, Mistake, find_objects
+from exporter.manifests.objects import Found, Mistake, find_objects, is_retired_ingress
 from exporter.manifests.schema import DNS_LABEL
 from exporter.manifests.shapes import Report
 from exporter.manifests.text import read_stream, read_text
@@ -97,7 +97,7 @@ class _Reader:
         return has_content
 
     def wants(self, found: Found) -> bool:
-        return found.kind in self.kinds and API_VERSIONS[found.kind] == found.api_version
+        return found.kind in self.kinds and (API_VERSIONS[found.kind] == found.api_version or is_retired_ingress(found))
 
     def read_object(self, found: Found, document: Document, file: str) -> None:
         written = _as_written(found, self.namespace)
@@ -123,6 +123,10 @@ def _has_no_type(document: Document) -> bool:
 
 def _as_written(found: Found, namespace: str) -> Body:
     written = {**found.value, "apiVersion": found.api_version, "kind": found.kind}
+    if is_retired_ingress(found):
+        # Its class is enough for the planner, which keeps the route that skipping it would delete.
+        spec = written.get("spec")
+        written["spec"] = {"ingressClassName": spec.get("ingressClassName") if isinstance(spec, dict) else None}
     if isinstance(written.get("metadata"), dict):
         metadata = written["metadata"] = dict(written["metadata"])
         if found.kind == "Node":

@@ -120,6 +120,7 @@ def _ingress(body: Json) -> objects.Ingress:
     rules = _items(spec, "rules")
     return objects.Ingress(
         **_identity(body),
+        api_version=body.get("apiVersion") or objects.INGRESS_VERSION,
         class_name=spec.get("ingressClassName") or "",
         hosts=tuple(dict.fromkeys(rule["host"] for rule in rules if rule.get("host"))),
         paths=tuple(

@@ -58,16 +58,14 @@ class Guards:
             return
         if earlier:
             measure += f", counting {earlier} that went shortly before,"
-        reason = (
-            f"{len(deletions.values)} keys of {measure} would be deleted. Nothing is deleted until that is approved."
-        )
+        reason = f"{len(deletions.values)} keys of {measure} would be deleted."
         yield self.verdict("delete", "hold", reason, deletions.values, list(deletions.values))
 
     def emptied_lists(self, emptied: Mapping[str, str]) -> Iterator[Verdict]:
         """`emptied` holds the published value of each node list or group that would have no node left."""
         if emptied:
             count = "a published node list" if len(emptied) == 1 else f"{len(emptied)} published node lists"
-            reason = f"{count} would become empty. The nodes stay, and nothing is deleted, until that is approved."
+            reason = f"{count} would become empty."
             yield self.verdict("nodes", "hold", reason, sorted(emptied.items()), sorted(emptied))
 
     def identity(self, snapshot: Snapshot, published: Published, entries: Mapping[str, Entry]) -> Iterator[Verdict]:

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from functools import cached_property
 from typing import ClassVar
 
+INGRESS_VERSION = "networking.k8s.io/v1"
 FIELD_MANAGER = "service-exporter"
 _UNDATED = datetime.max.replace(tzinfo=UTC)
 
@@ -117,6 +118,7 @@ class Ingress(Namespaced):
     paths: tuple[IngressPath, ...]
     default_backend: IngressBackend | None
     tls: tuple[tuple[str, ...], ...]  # the hosts of each entry
+    api_version: str  # a manifest may have a retired one
     status: LoadBalancerStatus
 
 

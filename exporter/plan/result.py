@@ -43,7 +43,8 @@ class Verdict:
         if self.approved:
             return f"Approved ({self.digest}): {self.reason}"
         opening = {"stop": "Stopped", "stop-up": "`pulumi up` stops", "hold": "Held"}[self.action]
-        lines = [f"{opening}: {self.reason}", *(f"  {key}" for key in self.keys[:most_keys])]
+        meanwhile = " Nothing is removed until that is approved." if self.action == "hold" else ""
+        lines = [f"{opening}: {self.reason}{meanwhile}", *(f"  {key}" for key in self.keys[:most_keys])]
         if most_keys is not None and len(self.keys) > most_keys:
             lines.append(f"  and {len(self.keys) - most_keys} more, which `service-exporter plan` lists")
         if self.digest:

@@ -8,8 +8,8 @@ from functools import lru_cache
 MAX_LENGTH = 2048
 _NAME = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
 _DOMAIN_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
-_KEY = re.compile(rf"((?=[^/]{{1,253}}/){_DOMAIN_LABEL}(\.{_DOMAIN_LABEL})*/)?{_NAME}")
-_VALUE = re.compile(rf"({_NAME})?")
+LABEL_KEY = re.compile(rf"((?=[^/]{{1,253}}/){_DOMAIN_LABEL}(\.{_DOMAIN_LABEL})*/)?{_NAME}")
+LABEL_VALUE = re.compile(rf"({_NAME})?")
 _WORD = r"[^\s,=!<>()]"
 _REQUIREMENT = re.compile(
     rf"\s*(?:!\s*(?P<absent>{_WORD}+)|(?P<key>{_WORD}+)"
@@ -69,7 +69,7 @@ def parse_selector(text: str) -> Selector:
 
 def _requirement(found: re.Match[str]) -> Requirement:
     key = found["absent"] or found["key"]
-    if not _KEY.fullmatch(key):
+    if not LABEL_KEY.fullmatch(key):
         raise ValueError(f"{key[:80]!r} is not a label name; write one such as role or example.net/role")
     if found["set"]:
         operator, values = found["set"], [value.strip() for value in found["values"].split(",")]
@@ -79,7 +79,7 @@ def _requirement(found: re.Match[str]) -> Requirement:
     else:
         operator, values = "absent" if found["absent"] else "exists", []
     for value in values:
-        if not _VALUE.fullmatch(value):
+        if not LABEL_VALUE.fullmatch(value):
             raise ValueError(f"{value[:80]!r} is not a label value; use up to 63 letters, digits, '-', '_' and '.'")
         if operator in ("<", ">") and not _INTEGER.fullmatch(value):
             raise ValueError(f"{value!r} is not an integer, which {operator} needs")

@@ -33,7 +33,11 @@ def _facts(change: Change, value: str | None, plan: Plan) -> list[tuple[str, str
     place = parse_key(settings.kv_prefix, change.key)
     try:
         if place and place.part == "routes" and document:
-            return list(_route_facts(document, place.balancer, change.owner))
+            owner = "its default backend" if document.get("kind") == "Default" else change.owner
+            return list(_route_facts(document, place.balancer, owner))
+        if place and place.part == "config" and (agent := document.get("agent")):
+            what = f"The DaemonSet that runs balancer {place.balancer} in {agent['namespace']}"
+            return [(f"{what} is created", f"{what} is deleted, and its nodes stop serving")]
     except (KeyError, TypeError, AttributeError):
         return []  # Junk that this plan repairs.
     host = document.get("dns_name") if is_service_key(settings.kv_prefix, settings.cluster_id, change.key) else None
@@ -82,3 +86,8 @@ def _other_effects(change: Change, plan: Plan) -> Iterator[str]:
             yield f"{change.owner} accepts clients from {allowed}"
         elif each.field == "address" and place:
             yield f"Balancer {place.balancer} moves from {each.before} to {each.after}"
+        elif each.field in ("httpPort", "httpsPort") and place:
+            protocol = each.field.removesuffix("Port").upper()
+            yield f"{protocol} on balancer {place.balancer} moves from port {each.before} to {each.after}"
+        elif each.field == "agent.digest" and place and each.before and each.after:
+            yield f"The pods of balancer {place.balancer} are replaced"

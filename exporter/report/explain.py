@@ -33,9 +33,10 @@ def explain(run: Run, name: str) -> list[Line]:
     parts = name.split("/")
     if len(parts) == 3 and parts[0].lower() in _KINDS:
         owners = ["/".join([_KINDS[parts[0].lower()], *parts[1:]])]
-    elif len(parts) == 2:
+    elif len(parts) == 2 and parts[0] not in ("Cluster", "Balancer"):
         owners = [f"{kind}/{name}" for kind in dict.fromkeys(_KINDS.values())]
-        owners += [f"Node/{parts[1]}"] if parts[0].lower() == "node" else []
+        if parts[0].lower() == "node":  # A namespace may have that name too, but not with a capital.
+            owners = [f"Node/{parts[1]}", *(owners if parts[0] == "node" else ())]
     else:
         raise ExporterError(f"cannot explain {name!r}; write namespace/name, Kind/namespace/name or Node/name")
     lines: list[Line] = []
@@ -50,15 +51,15 @@ def _absent(run: Run, owners: list[str], known: list[str]) -> list[Line]:
     flags = {owner_flags(owner) for owner in owners}
     keys = [key for key, entry in run.inputs.published.entries.items() if entry.flags in flags]
     keys = [key for key in keys if belongs_to_cluster(settings.kv_prefix, settings.cluster_id, key)]
-    if not settings.covers(namespace):
+    if not (owners[0].startswith("Node/") or settings.covers(namespace)):
         reason = f"not published: its namespace is not in `namespaces` ({', '.join(settings.namespaces)})"
     elif keys:
         reason = "it is not in the cluster, but it has published keys"
     else:
-        hint = suggestion(owners[0], known)
+        hint = suggestion(owners[0], [each for each in known if each.count("/") == owners[0].count("/")])
         raise ExporterError(
             f"{owners[0].partition('/')[2]} was not found, and has no keys"
-            f"{hint if hint.endswith('?') else '; check its namespace and name'}"
+            f"{hint if hint.endswith('?') else '; check how it is spelt'}"
         )
     return [
         (owners[0], "bold"),

@@ -15,6 +15,7 @@ HOST_PATTERN = rf"^(\*\.)?{_LABEL}(\.{_LABEL})*$"
 PATH_PATTERN = r"^/[-A-Za-z0-9._~!$&'()*+,;=:@%/\[\]]*$"
 CHECK_PATH_PATTERN = r"^/[-A-Za-z0-9._~!$&'()*+,;=:@%/\[\]?]*$"
 MAX_PATH_LENGTH = 1024
+INTERFACE = r"[A-Za-z0-9][-A-Za-z0-9_.]{0,14}"
 
 
 def canonical_address(text: str) -> str:

@@ -137,6 +137,14 @@ class Group(Document):
     nodes: tuple[Member, ...]
 
 
+class InClusterAgent(_Model):
+    """Stands for the agent's DaemonSet, so that a plan, which has no state, shows it come, change and go."""
+
+    namespace: str
+    image: str
+    digest: str  # of all its settings
+
+
 class BalancerConfig(Document):
     """A balancer's settings as one cluster sees them. That cluster's routes are resolved against them."""
 
@@ -147,6 +155,7 @@ class BalancerConfig(Document):
     max_backends: Annotated[int, Field(ge=1)] | None = None  # for each backend of each cluster
     pool: tuple[str, ...] = ()
     shared_pool: tuple[str, ...] = ()
+    agent: InClusterAgent | None = None
 
     def endpoint_of(self, listener: Listener) -> tuple[str, int]:
         default_port = self.https_port if listener.protocol == "https" else self.http_port

@@ -13,13 +13,14 @@ from exporter.balancer.files import RenderOptions, render_balancer
 from exporter.plan.keys import belongs_to_cluster
 from exporter.plan.published import Entry
 from exporter.run import Run
+from exporter.tree.validation import validate
 
 IMPORT_FILE = "consul-import.json"
 _LONGEST_NAME = 150
 _LONGEST_PATH = 700
 
 
-def tree_files(run: Run, options: RenderOptions) -> tuple[dict[str, str], list[str]]:
+def tree_files(run: Run, options: RenderOptions, checked: bool) -> tuple[dict[str, str], list[str]]:
     """The text of each file by its relative path, and the balancers' warnings."""
     plan, settings = run.plan, run.plan.settings
     files = {path: _readable(plan.values[key]) for key, path in _key_paths(plan.values).items()}
@@ -33,7 +34,8 @@ def tree_files(run: Run, options: RenderOptions) -> tuple[dict[str, str], list[s
     for name in settings.balancers:
         rendered = render_balancer(settings.kv_prefix, name, others | plan.values, options)
         files |= {f"balancers/{name}/{file}": text for file, text in rendered.files.items()}
-        warnings += [f"balancer {name}: {warning}" for warning in rendered.warnings]
+        unchecked = validate(name, rendered) if checked and options.templates else []
+        warnings += [f"balancer {name}: {warning}" for warning in (*rendered.warnings, *unchecked)]
     manifests = {f"{m['kind'].lower()}-{m['metadata']['name']}.yaml": m for m in run.config.agent_manifests()}
     if manifests:
         kustomization = {"apiVersion": "kustomize.config.k8s.io/v1beta1", "kind": "Kustomization"}

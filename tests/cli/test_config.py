@@ -59,6 +59,29 @@ def test_settings_adjust_the_only_stack_unless_they_name_a_cluster(load, tmp_pat
     assert "pass --stack with one of prod, test" in problems(load, text, "catalog=true", stack=None)[0]
 
 
+@pytest.mark.parametrize("name", ["namespaces", "weight", "kvPrefix", "balancers"])
+def test_a_key_with_no_value_is_refused_as_under_pulumi(load, name):
+    (problem,) = problems(load, f"config:\n  exporter:clusterId: prod\n  exporter:{name}:\n")
+    assert problem.startswith(f"exporter:{name}") and "is empty" in problem
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ("interface=eth 0", "such as eth0"),
+        ('peers=["::1"]', "IP version"),
+        ("tolerations=[{operater: Exists}]", "did you mean operator?"),
+        ("tolerations=[{effect: Never}]", "NoSchedule"),
+        ("nodeSelector={a: b c}", "63 letters"),
+        ("tokenSecret=My_Token", "lower-case"),
+    ],
+)
+def test_an_agent_that_could_not_run_is_refused(load, setting, words):
+    overrides = [f"balancers.edge.kubernetes.{each}" for each in ("image=agent:1", setting)]
+    (problem,) = problems(load, "config:\n  exporter:clusterId: prod\n", *overrides)
+    assert words in problem
+
+
 def test_every_problem_comes_at_once_with_its_remedy(load):
     text = """\
 config:

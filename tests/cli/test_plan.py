@@ -93,6 +93,20 @@ def test_a_report_tells_traffic_effects_in_words():
     ]
 
 
+def test_a_report_tells_what_happens_to_the_balancer_itself():
+    def effects(before, after):
+        return traffic_effects(plan_edge([], plan_edge([], edge=before), edge=after))
+
+    agent = {"image": "agent:1", "nodeSelector": {"a": "1", "b": "2"}}
+    running, name = {"kubernetes": agent}, "The DaemonSet that runs balancer edge in kube-system"
+    assert effects({}, running) == [f"{name} is created"]
+    for gone in ({}, {"kubernetes": agent | {"clusters": ["other"]}}):
+        assert effects(running, gone) == [f"{name} is deleted, and its nodes stop serving"]
+    assert effects(running, {"kubernetes": agent | {"routerId": 7}}) == ["The pods of balancer edge are replaced"]
+    assert effects(running, {"kubernetes": agent | {"nodeSelector": {"b": "2", "a": "1"}}}) == []
+    assert effects({}, {"httpPort": 8080}) == ["HTTP on balancer edge moves from port 80 to 8080"]
+
+
 def test_tenants_text_stays_text_in_markdown_and_on_a_terminal(offline):
     notes = {"load-balancer-dns-name": HOSTILE, "custom-attrs": json.dumps({HOSTILE: HOSTILE}), "id-prefix": "`<b>*x*"}
     objects = [service("shop/web", 30080, notes), service("shop/bad", 30081, {"exported": HOSTILE})]
@@ -151,6 +165,8 @@ CLUSTER = [
         ("shop/front", EDGE, ["Ingress/shop/front", "a.test /x (prefix) -> web.80"]),
         ("ConfigMap/shop/lb", EDGE, ["no balancer is the default"]),
         ("Node/n3", EDGE, ["balancer edge: left out"]),
+        ("Node/n33", ["--set", "namespaces=a"], ["was not found", "did you mean Node/n3?"]),
+        ("Cluster/prod", [], ["cannot explain"]),
         ("shop/wbe", [], ["was not found", "did you mean Service/shop/web?"]),
     ],
 )

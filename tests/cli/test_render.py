@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
 
-from tests.builders import PREFIX, load_balancer, service
-from tests.plan.routing import NODES
+from tests.builders import PREFIX, ingress, load_balancer, service
+from tests.plan.routing import NODES, exported
+from tests.sandbox import ROOT
 
 EDGE = ("--set", "balancers.edge.address=192.0.2.1", "--set", "pools.edge=198.51.100.0/30")
 WEB, ZZZ = service("shop/web", 30080), load_balancer("shop/zzz", 30081)
@@ -129,3 +131,32 @@ def test_a_damaged_tree_is_never_taken_for_an_empty_one(render):
     result = render([WEB, ZZZ])
     assert result.returncode == 1
     assert "restore it from Git" in result.stderr
+
+
+def test_a_file_that_templates_spoil_fails_the_run_and_names_the_route(render):
+    Path("tuning").mkdir()
+    example = re.search(r"{% block backend %}.*?{% endblock %}", (ROOT / "docs/templates.md").read_text(), re.DOTALL)
+    Path("tuning/allow.j2").write_text(example[0])
+
+    def allowing(networks, *flags):
+        notes = {"custom-attrs": json.dumps({"allow": networks})}
+        return render([exported("shop/web", 30080, "a.test", annotations=notes)], "--templates", "tuning", *flags)
+
+    assert [allowing(each).returncode for each in ([], ["10.0.0.0/8"])] == [0, 0]
+    good = files()
+    refused = allowing(["nonsense"])
+    assert (refused.returncode, files()) == (1, good) and "routes/service/shop/web: HAProxy refuses" in refused.stderr
+    assert allowing(["nonsense"], "--no-validate").returncode == 0
+
+
+@pytest.mark.parametrize("version", ["extensions/v1beta1", "networking.k8s.io/v1beta1"])
+def test_an_ingress_of_a_retired_version_keeps_its_route(render, run, version):
+    site = ingress("shop/site", ("a.test", "/", "web"))
+    retired = site | {"apiVersion": version}
+    render([WEB, site])
+    good = files()
+    Path("old.yaml").write_text(json.dumps(retired))
+    common = ["--offline", "--manifests", "cluster.yaml", "--set", "clusterId=prod", *EDGE, "--strict"]
+    for result in (run("plan", *common, "--overlay", "old.yaml"), render([WEB, retired], "--strict")):
+        assert result.returncode == 1 and "no longer takes its apiVersion" in result.output, result.output
+    assert files() == good

@@ -227,6 +227,13 @@ def test_prune_leaves_what_a_living_object_still_uses(prod, kube, consul):
     assert prod.cli("prune", "--yes").stdout == "Nothing to prune.\n"
     without_stack = prod.popen("service-exporter", "prune", "--yes", "--set", "clusterId=prod")
     assert without_stack.communicate()[0] == "Nothing to prune.\n"
+
+    # A partial view makes living objects look gone, and so few that the deletion guard lets them by.
+    part = prod.dir / "part.yaml"
+    part.write_text(json.dumps({"kind": "List", "items": [node("n1", "127.0.0.2"), *services(range(6))]}))
+    for narrowing in (("--manifests", part), ("--set", "balancers.edge.nodeSelector=a", "--set", "catalog=false")):
+        refusal = prod.cli("prune", "--yes", *narrowing, check=False)
+        assert refusal.returncode == 1 and "still publishes" in refusal.stderr, refusal.output
     assert consul.entries() == written
     assert kube.get("Service", "db", "shop")["status"]["loadBalancer"]
 

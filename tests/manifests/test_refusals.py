@@ -67,6 +67,7 @@ REFUSED = {
         for version in ("apps/v1", "V1", "core/v1", "v1beta1", "networking.k8s.io/v1", "extensions/v1beta1")
     },
     "ingress version": (INGRESS.replace("networking.k8s.io/", ""), 1, "write networking.k8s.io/v1"),
+    "ingress group": (INGRESS.replace("k8s", "k8"), 1, "write networking.k8s.io/v1"),
     "missing dashes": (WEB + "apiVersion: v1\nkind: Secret\n", 15, "put `---` between"),
     "one page": ("apiVersion: v1\nkind: ServiceList\nmetadata: {continue: abc}\nitems: []", 1, "one page of several"),
     "list without items": ("apiVersion: v1\nkind: List\n", 1, "no list of `items`"),

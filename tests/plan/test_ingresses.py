@@ -228,3 +228,10 @@ def test_a_changed_class_leaves_nothing_behind():
     moved = [ingress("shop/front", ("a.test", "/", "web"), ingressClassName="nginx"), balancer(**{"class": "f5"})]
     plan = plan_edge([WEB, TWO_PORTS, *moved, keep], first, uid="live")
     assert (list(changes(plan).values()), plan.statuses, plan.write_backs) == (["delete"] * 2, (), ())
+
+
+def test_a_request_that_has_no_effect_is_warned_of():
+    site = ingress("shop/site", ("a.test", "/", "web"), annotations={"service-exporter/ssl-redirect": "true"})
+    web = service("shop/web", 30080, {"load-balancer-class": "edge"}, exported=False)
+    found = messages(plan_edge([site, web]), "warning")
+    assert "without TLS" in found["Ingress/shop/site"] and "is not exported" in found["Service/shop/web"]

@@ -142,3 +142,13 @@ def test_a_status_is_planned_only_for_a_live_cluster_and_never_over_someone_else
     plan = plan_edge(objects, uid="live")
     assert [(each.target.name, each.addresses) for each in plan.statuses] == [("aaa", ("198.51.100.0",))]
     assert "left alone" in messages(plan, "warning")["Service/shop/zzz"]
+
+
+def test_a_balancer_that_differs_from_another_clusters_is_warned_of_and_never_takes_its_lease():
+    other = plan_edge([load_balancer("shop/db", 30080)], clusterId="other")
+    assert not plan_edge([], other, pool=None).findings
+    for edge in ({"address": "192.0.2.9"}, {"httpPort": 8080}):
+        plan = plan_edge([], other, pool=None, edge=edge)
+        assert "in cluster other" in messages(plan, "warning")["Balancer/edge"] and not plan.verdicts
+    (verdict,) = plan_edge([], other, pool=None, edge={"address": "198.51.100.0"}).blocked_by("stop")
+    assert "leased to Service/shop/db" in verdict.reason

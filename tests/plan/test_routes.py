@@ -40,7 +40,7 @@ def test_the_stored_format():
         (load_balancer("shop/web", 30080, {"service.beta.kubernetes.io/class": "x"}), True, False),
         (load_balancer("shop/web", 30080, {"load-balancer-class": "other"}, loadBalancerClass=None), True, False),
         (service("shop/web", 30080), True, False),
-        (exported("shop/web", 30080, "a.test", exported=False), True, False),
+        (exported("shop/web", 30080, "a.test", annotations={"exported": "false"}), True, False),
     ],
 )
 def test_who_is_claimed(web, default, claimed):

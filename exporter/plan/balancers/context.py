@@ -1,5 +1,7 @@
 """What every step of planning the balancers reads."""
 
+import hashlib
+import json
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -9,8 +11,8 @@ from exporter.plan.keys import cluster_owner
 from exporter.plan.objects import Snapshot
 from exporter.plan.published import Published
 from exporter.routes.keys import BalancerKey, config_key, parse_key, route_key
-from exporter.routes.model import VERSION, BalancerConfig, D, Route, UnreadableDocument, decode
-from exporter.settings import Settings
+from exporter.routes.model import VERSION, BalancerConfig, D, InClusterAgent, Route, UnreadableDocument, decode
+from exporter.settings import InCluster, Settings
 
 _KINDS = {"service": "Service", "ingress": "Ingress", "configmap": "ConfigMap"}
 
@@ -44,6 +46,7 @@ class Context:
                 max_backends=balancer.max_backends,
                 pool=self.settings.pools.get(name, ()),
                 shared_pool=balancer.shared_pool,
+                agent=_agent(balancer.kubernetes) if name in self.settings.in_cluster_balancers else None,
             )
             for name, balancer in self.settings.balancers.items()
         }
@@ -98,6 +101,15 @@ class Context:
 
 def default_backend_owner(balancer: str) -> str:
     return f"Balancer/{balancer}"
+
+
+def _agent(wanted: InCluster | None) -> InClusterAgent | None:
+    if wanted is None:
+        return None
+    # Pulumi hands mappings over sorted, and a file has them in any order.
+    text = json.dumps(wanted.model_dump(by_alias=True, exclude_defaults=True, exclude={"clusters"}), sort_keys=True)
+    digest = hashlib.sha256(text.encode()).hexdigest()[:12]
+    return InClusterAgent(namespace=wanted.namespace, image=wanted.image, digest=digest)
 
 
 def _owner(place: BalancerKey) -> str:

@@ -6,6 +6,7 @@ from functools import partial
 
 from pydantic import ValidationError
 
+from exporter.plan import annotations
 from exporter.plan.balancers.backends import BackendMaker
 from exporter.plan.balancers.classes import Choice, Claimable, choose, claimable, near_miss
 from exporter.plan.balancers.config_maps import config_map_draft
@@ -15,7 +16,7 @@ from exporter.plan.balancers.groups import Groups
 from exporter.plan.balancers.ingresses import default_backend_draft, ingress_draft
 from exporter.plan.balancers.services import exported_draft, load_balancer_draft
 from exporter.plan.findings import Broken, Findings, Pending, quoted
-from exporter.plan.objects import ConfigMap, Ingress
+from exporter.plan.objects import ConfigMap, Ingress, Service
 from exporter.routes.model import first_problem
 from exporter.settings import Settings
 
@@ -64,7 +65,19 @@ def draft_routes(context: Context, groups: Mapping[str, Groups], findings: Findi
                 result.claimed.append((target, choice))
             else:
                 findings.warn(target.owner, message)
+        elif _forgot_to_export(target, settings):
+            message = f'it names a balancer, but is not exported; add {annotations.EXPORTED}: "true"'
+            findings.warn(target.owner, message)
     return result
+
+
+def _forgot_to_export(target: Claimable, settings: Settings) -> bool:
+    notes = target.annotations
+    return (
+        isinstance(target, Service)
+        and notes.get(annotations.CLASS) in settings.balancers
+        and annotations.EXPORTED not in notes
+    )
 
 
 def _draft(target: Claimable, choice: Choice, settings: Settings, maker: BackendMaker) -> Draft:

@@ -8,7 +8,7 @@ from exporter.plan.balancers.backends import BackendMaker
 from exporter.plan.balancers.draft import Draft, checked_host, checked_path, route_attributes
 from exporter.plan.balancers.ingress_backends import http_backend
 from exporter.plan.findings import Broken, quoted
-from exporter.plan.objects import Ingress, IngressBackend, IngressPath
+from exporter.plan.objects import INGRESS_VERSION, Ingress, IngressBackend, IngressPath
 from exporter.routes.model import VERSION, Listener, Match, Route, Rule
 
 ALLOW_HTTP = "kubernetes.io/ingress.allow-http"
@@ -16,6 +16,10 @@ MAX_RULES = 10_000  # more than fit in one Consul value
 
 
 def ingress_draft(ingress: Ingress, maker: BackendMaker) -> Draft:
+    if ingress.api_version != INGRESS_VERSION:
+        raise Broken(
+            f"Kubernetes no longer takes its apiVersion, {ingress.api_version}; convert it to {INGRESS_VERSION}"
+        )
     maker.findings.warn(ingress.owner, *annotations.misspellings(ingress.annotations))
     attributes = annotations.custom_attributes(ingress.annotations)
     rules = _rules(ingress, maker)
@@ -103,6 +107,8 @@ def _listeners(ingress: Ingress, rules: list[Rule], maker: BackendMaker) -> list
     listeners = []
     if annotations.boolean(ingress.annotations, ALLOW_HTTP, True):
         redirect = annotations.boolean(ingress.annotations, annotations.SSL_REDIRECT, False)
+        if redirect and not secure:
+            maker.findings.warn(ingress.owner, f"{annotations.SSL_REDIRECT} has no effect without TLS; add a spec.tls")
         redirect_hosts = tuple(host for host in secure_hosts if host and redirect)
         # A redirected host needs rules of its own, even where a wildcard would have served it.
         plain = dict.fromkeys([*rules, *(secure if redirect else ())])

@@ -9,7 +9,6 @@ from exporter.plan.balancers.draft import AddressWish, Draft
 from exporter.plan.contest import Ledger
 from exporter.plan.findings import Broken, Findings
 from exporter.plan.objects import ConfigMap, Service
-from exporter.plan.result import Verdict
 from exporter.routes.claims import address_claim
 from exporter.routes.fields import canonical_address, is_address
 from exporter.routes.model import Route
@@ -149,25 +148,6 @@ def with_addresses(route: Route, addresses: Sequence[str], shared_pool: Pool) ->
     listeners = [each.model_copy(update={"address": address}) for address in addresses for each in route.listeners]
     shared = any(address in shared_pool for address in addresses)
     return route.model_copy(update={"listeners": tuple(listeners), "shared": shared})
-
-
-def overlapping_pools(context: Context) -> Iterator[Verdict]:
-    """Stops a stack before it can give out an address that another cluster may give out too."""
-    for key, (place, theirs) in context.stored_configs.items():
-        if place.cluster == context.settings.cluster_id:
-            continue
-        for name, ours in context.configs.items():
-            try:
-                overlap = Pool(ours.pool).overlap(Pool(theirs.pool + theirs.shared_pool))
-                overlap = overlap or Pool(ours.shared_pool).overlap(Pool(theirs.pool))
-            except ValueError:
-                continue
-            if overlap:
-                reason = (
-                    f"the pool {overlap[0]} of balancer {name} overlaps the pool {overlap[1]} that cluster "
-                    f"{place.cluster} has on balancer {place.balancer}. Give each cluster its own addresses."
-                )
-                yield Verdict("pools", "stop", reason, (key,))
 
 
 def _version(address: str) -> int:

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from exporter.plan.balancers.context import Context
 from exporter.plan.balancers.drafting import draft_routes
 from exporter.plan.balancers.feedback import plan_feedback
+from exporter.plan.balancers.fleet import leased_addresses, overlapping_pools, warn_of_disagreements
 from exporter.plan.balancers.groups import Groups, group_name
 from exporter.plan.balancers.holding import refreshed
-from exporter.plan.balancers.leases import Leases, overlapping_pools
+from exporter.plan.balancers.leases import Leases
 from exporter.plan.balancers.placing import Placer
 from exporter.plan.findings import Findings
 from exporter.plan.go_json import without_decomposed
@@ -62,7 +63,8 @@ def plan_balancers(context: Context, staying: Collection[str] = ()) -> Balancing
         _warn_of_undrainable(context, routes, findings)
     statuses, write_backs = plan_feedback(context, drafted.claimed, routes, leases.restored, findings)
     owners = {stored.key: owner for owner, found in context.own_routes.items() for stored in found}
-    verdicts = [*overlapping_pools(context), *_removed_balancers(context)]
+    warn_of_disagreements(context, findings)
+    verdicts = [*overlapping_pools(context), *leased_addresses(context), *_removed_balancers(context)]
     return Balancing(entries, owners, routes, statuses, write_backs, verdicts, leases.approvals, findings)
 
 
