@@ -98,7 +98,7 @@ class Agent:
 class Rig(contextlib.ExitStack):
     def __init__(self, folder, consul=None):
         super().__init__()
-        self.folder, self.consul = folder, consul
+        self.folder, self.consul, self.agents = folder, consul, []
         self.http, self.https = ("127.0.0.1", free_port()), ("127.0.0.1", free_port())
 
     def cluster(self, name="a", nodes=(NODE,), **fields):
@@ -135,6 +135,7 @@ class Rig(contextlib.ExitStack):
 
     def run(self, command, port, env, name="agent"):
         agent = Agent(command, port, self.folder / f"{name}.log", os.environ | env)
+        self.agents.append(agent)
         self.callback(lambda: print(agent.log))
         self.callback(agent.process.end)
         return agent
@@ -149,6 +150,11 @@ class Rig(contextlib.ExitStack):
         assert process.poll() is None
         process.warnings = rendered.warnings
         return process
+
+    def until(self, condition):
+        """Also waits out a reload: for a moment the old HAProxy and the new one both take connections."""
+        eventually(condition)
+        eventually(lambda: all(len(agent.children("haproxy")) < 2 for agent in self.agents))
 
     def get(self, host="web.test", path="/", **options):
         return fetch(self.https if options.get("tls") else self.http, host, path, **options)

@@ -66,7 +66,7 @@ def test_a_burst_of_writes_is_a_few_reloads(live):
     agent = live.agent().ready()
     assert live.get().status == 404
     live.publish(*(route(f"web{number}", web.port) for number in range(60)))
-    eventually(lambda: live.get("web59.test").status == 200)
+    live.until(lambda: live.get("web59.test").status == 200)
     assert agent.status()["reloads"] < 15
 
 
@@ -76,7 +76,7 @@ def test_junk_and_newer_versions_keep_their_last_good_form(live):
     agent = live.agent().ready()
     junk = {route_key("one"): b"\xff{", route_key("two"): '{"version":2}', route_key("never"): "[]"}
     live.publish(junk, {f"{ROOT}a/config": "", f"{ROOT}a/groups/all": "junk"}, route("three", three.port))
-    eventually(lambda: live.get("three.test").name == "three")
+    live.until(lambda: live.get("three.test").name == "three")
     assert (live.get("one.test").name, live.get("two.test").name) == ("one", "two")
     eventually(lambda: agent.warned("shop/two keeps its last good form: it has format version 2"))
     assert agent.warned("shop/never is left out")
@@ -107,7 +107,7 @@ def test_the_last_good_routes_outlive_consul_and_the_agent(live):
         eventually(lambda: agent.warned("Consul has nothing"))
         assert live.get().name == "web"
         live.publish(values, route("new", web.port))
-        eventually(lambda: live.get("new.test").name == "web")
+        live.until(lambda: live.get("new.test").name == "web")
 
 
 def test_a_vanished_cluster_is_served_for_the_grace_period(live):
@@ -119,7 +119,7 @@ def test_a_vanished_cluster_is_served_for_the_grace_period(live):
         throughout(lambda: live.get().name == "web", 0.3)
     throughout(lambda: live.get().name == "web", 3)
     assert agent.warned("cluster b vanished")
-    eventually(lambda: live.get().status == 404)
+    live.until(lambda: live.get().status == 404)
 
 
 def test_a_port_that_cannot_be_bound_affects_only_its_route(live):
@@ -127,7 +127,7 @@ def test_a_port_that_cannot_be_bound_affects_only_its_route(live):
     live.publish(live.cluster(), route("web", web.port), route("taken", web.port, listener=tcp(squatter.port)))
     agent = live.agent().ready()
     live.publish(route("status", web.port, listener=tcp(agent.port)), route("later", web.port))
-    eventually(lambda: live.get("later.test").name == "web")
+    live.until(lambda: live.get("later.test").name == "web")
     eventually(lambda: agent.warned("is not served for Service/shop/status"))
     assert agent.warned(f"127.0.0.1:{squatter.port} is not served for Service/shop/taken")
     squatter.stop()
@@ -146,7 +146,7 @@ def test_failing_nodes_get_nothing_after_reloads_or_when_new(live):
     eventually(lambda: agent.health() == {f"{nodes[0]}:{port}": "UP", f"{nodes[1]}:{port}": "DOWN"})
     for number, change in enumerate([route("other", port), group(*nodes), route("another", port)], start=2):
         live.publish(change)
-        eventually(lambda number=number: live.get().name == nodes[0] and agent.status()["reloads"] == number)
+        live.until(lambda number=number: live.get().name == nodes[0] and agent.status()["reloads"] == number)
         assert live.count(30) == {nodes[0]: 30}
 
 
@@ -160,7 +160,7 @@ def test_a_node_that_is_down_stays_down_across_a_reload(live):
     eventually(lambda: agent.health()[f"127.0.1.2:{port}"] == "DOWN")
     assert 'service_exporter_agent_servers{health="down"} 1.0' in agent.get("/metrics").text
     live.publish(route("web", port, host="moved.test", backend=checked))
-    eventually(lambda: live.get("moved.test").status == 200)
+    live.until(lambda: live.get("moved.test").status == 200)
     assert live.count(30, "moved.test") == {"good": 30}
 
 
@@ -178,7 +178,7 @@ def test_haproxy_is_restarted_and_taken_over_and_stopped(live):
     agent.process.wait()
     assert live.get().name == "web"
     agent = live.agent().ready()
-    eventually(lambda: live.get().name == "web" and not is_running(orphan, started))
+    live.until(lambda: live.get().name == "web" and not is_running(orphan, started))
 
     [last] = agent.children("haproxy")
     assert agent.stop() == 0
@@ -215,7 +215,7 @@ def test_a_reload_command_drives_an_haproxy_that_someone_else_runs(live, tmp_pat
     (folder / "allowed").touch()
     agent.ready()
     live.publish(route("new", web.port))
-    eventually(lambda: live.get("new.test").name == "web")
+    live.until(lambda: live.get("new.test").name == "web")
     assert agent.health() == {f"{NODE}:{web.port}": "UP"}
     assert agent.stop() == 0
     assert live.get().name == "web"
@@ -228,7 +228,7 @@ def test_once_writes_files_that_run_as_they_are(live):
     command = [each for each in live.command("--once", *settings) if each not in ("--balancer", "edge")]
     subprocess.run(command, check=True, cwd=live.folder)
     live.callback(Child(["haproxy", "-db", "-f", live.folder / "agent/current/haproxy.cfg"], cwd="/").end)
-    eventually(lambda: live.get().name == "web")
+    live.until(lambda: live.get().name == "web")
 
 
 def test_the_token_is_enough_and_is_written_nowhere(live):

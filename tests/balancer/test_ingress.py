@@ -143,7 +143,7 @@ def test_certificates_are_chosen_by_sni_and_follow_their_folder(live):
         "mounted": mount(1),
     }
     wildcard = write_certificate("*.wild.test", folder / "wild.pem")
-    eventually(lambda: live.get("a.wild.test", tls=True).certificate == wildcard)
+    live.until(lambda: live.get("a.wild.test", tls=True).certificate == wildcard)
     for name, certificate in expected.items():
         answer = live.get(f"{name}.test", tls=True)
         assert (answer.name, answer.certificate, answer.headers["x-forwarded-proto"]) == (name, certificate, ["https"])
@@ -153,9 +153,9 @@ def test_certificates_are_chosen_by_sni_and_follow_their_folder(live):
     eventually(lambda: agent.warned("'bad.crt' is left out"))
 
     renewed = mount(2)
-    eventually(lambda: live.get("mounted.test", tls=True).certificate == renewed)
+    live.until(lambda: live.get("mounted.test", tls=True).certificate == renewed)
     default = write_certificate("any", folder / "default.pem")
-    eventually(lambda: live.get("bad.test", tls=True).certificate == default)
+    live.until(lambda: live.get("bad.test", tls=True).certificate == default)
     written = [file.read_text() for file in (live.folder / "agent").rglob("*") if file.is_file()]
     assert "PRIVATE KEY" not in "".join([agent.log, *written])
 

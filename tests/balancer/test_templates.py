@@ -131,15 +131,15 @@ def test_a_route_that_haproxy_refuses_does_not_block_the_rest(live):
     junk = {"allow": ["127.0.0.0/99"]}
     live.publish(route("web", web.port, attributes=junk), route("new", other.port, attributes=junk))
     live.publish(route("flag", other.port, attributes={"allow": ["-f"]}), route("fine", other.port))
-    eventually(lambda: live.get("fine.test").name == "other")
+    live.until(lambda: live.get("fine.test").name == "other")
     assert (live.get().name, live.get(source="127.0.8.8").name) == ("web", None)
     assert (live.get("new.test").status, live.get("flag.test").status) == (503, 503)
     eventually(lambda: agent.warned("shop/web keeps its last good attributes: HAProxy refuses it"))
     live.publish(route("new", other.port))
-    eventually(lambda: live.get("new.test").name == "other")
+    live.until(lambda: live.get("new.test").name == "other")
     # Its backend moves on, behind the last good allow-list.
     live.publish(route("web", live.app("moved").port, attributes={"allow": ["localhost"]}))
-    eventually(lambda: live.get().name == "moved")
+    live.until(lambda: live.get().name == "moved")
     assert live.get(source="127.0.8.8").name is None
 
 
@@ -153,7 +153,7 @@ def test_a_route_that_inherits_a_frontend_and_fails_in_it_does_not_block_the_res
     live.consul.delete(route_key("db"))
     eventually(lambda: agent.warned("shop/db has no servers"))
     live.publish(route("new", web.port))
-    eventually(lambda: live.get("new.test").name == "web")
+    live.until(lambda: live.get("new.test").name == "web")
 
 
 def test_a_new_agent_whose_templates_fail_every_route_is_not_healthy(live):
@@ -173,10 +173,10 @@ def test_broken_templates_leave_the_last_good_ones_in_use(live):
     agent.stop()
     agent = live.agent(*options).ready()
     live.publish(route("new", web.port))
-    eventually(lambda: live.get("new.test").name == "web")
+    live.until(lambda: live.get("new.test").name == "web")
     throughout(lambda: live.get().headers["x-bare"] == ["hello"], 0.2)
     templates(live, tuning=HEADERS.replace("X-Bare", "X-New"))
-    eventually(lambda: live.get().headers.get("x-new") == ["hello"])
+    live.until(lambda: live.get().headers.get("x-new") == ["hello"])
 
 
 @pytest.mark.parametrize(

@@ -51,8 +51,8 @@ def test_weights_are_shares_whatever_the_node_counts_and_zero_drains(live):
 
     live.publish(cluster_b(0))
     eventually(lambda: agent.status()["reloads"] == 2)
-    eventually(lambda: live.count(100) == {"a": 100})
-    eventually(lambda: live.get("lonely.test").name == "b")
+    live.until(lambda: live.count(100) == {"a": 100})
+    live.until(lambda: live.get("lonely.test").name == "b")
     shares = {each["object"]: [part["weight"] for part in each["backends"]] for each in agent.status()["routes"]}
     assert shares["Service/shop/web"] == [75, 0]
 

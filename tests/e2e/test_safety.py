@@ -231,7 +231,7 @@ def test_prune_leaves_what_a_living_object_still_uses(prod, kube, consul):
     # A partial view makes living objects look gone, and so few that the deletion guard lets them by.
     part = prod.dir / "part.yaml"
     part.write_text(json.dumps({"kind": "List", "items": [node("n1", "127.0.0.2"), *services(range(6))]}))
-    for narrowing in (("--manifests", part), ("--set", "balancers.edge.nodeSelector=a", "--set", "catalog=false")):
+    for narrowing in (("--manifests", part), ("--set", "balancers=null", "--set", "pools=null")):
         refusal = prod.cli("prune", "--yes", *narrowing, check=False)
         assert refusal.returncode == 1 and "still publishes" in refusal.stderr, refusal.output
     assert consul.entries() == written
