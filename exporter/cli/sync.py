@@ -10,6 +10,8 @@ from typer import Option
 from exporter.cli.options import Manifests, Namespace, Overrides, Stack, this_command
 from exporter.garbage import collect_less
 
+DAY_SECONDS = 86_400
+
 
 def sync(
     stack: Stack = None,
@@ -41,10 +43,17 @@ def watch(
     namespace: Namespace = "default",
     listen: Annotated[str, Option(metavar="HOST:PORT", help="For the probes and /metrics.")] = "127.0.0.1:9181",
     resync: Annotated[
-        int, Option(metavar="SECONDS", min=1, help="How often to read everything anew, past the caches.")
+        int,
+        Option(metavar="SECONDS", min=1, max=DAY_SECONDS, help="How often to read everything anew, past the caches."),
     ] = 300,
     deletion_window: Annotated[
-        int, Option(metavar="SECONDS", min=0, help="How long a deletion counts towards the guard. 0: only its own run.")
+        int,
+        Option(
+            metavar="SECONDS",
+            min=0,
+            max=DAY_SECONDS * 30,
+            help="How long a deletion counts towards the guard. 0: only its own run.",
+        ),
     ] = 600,
 ) -> None:
     """Sync whenever the cluster or Consul changes. Replicas elect one leader.

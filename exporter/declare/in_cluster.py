@@ -41,8 +41,9 @@ def config_map_patch(
 def daemon_set(manifest: dict[str, Any], provider: pulumi.ProviderResource) -> pulumi.Resource:
     from pulumi_kubernetes.apps.v1 import DaemonSet
 
-    # A rollout that waits on a node that is down must not hold up the keys.
-    annotations = manifest["metadata"].get("annotations", {}) | {"pulumi.com/skipAwait": "true"}
+    # Neither a rollout that waits on a node that is down, nor a conflict with someone's edit, may hold up the keys.
+    ours = {"pulumi.com/skipAwait": "true", "pulumi.com/patchForce": "true"}
+    annotations = manifest["metadata"].get("annotations", {}) | ours
     return DaemonSet(
         manifest_name(manifest),
         metadata=manifest["metadata"] | {"annotations": annotations},

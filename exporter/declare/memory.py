@@ -11,34 +11,34 @@ from typing import Any
 import pulumi
 import tenacity
 
-from exporter.declare.names import KEYS_TYPE
+from exporter.declare.holdings import with_holdings
 from exporter.errors import ExporterError
+from exporter.plan.published import StackState
 
 
 def last_outputs() -> dict[str, Any]:
     return _ask("readStackOutputs", "name")
 
 
-def keys_in_state() -> frozenset[str]:
-    """Costs as much as the state is large, so it is asked only when a key is about to go.
+def with_state(stack: StackState) -> StackState:
+    """Costs as much as the state is large, so it is asked only when something is about to go.
 
     Never ask it of a stack without outputs: CLI 3.125 crashes if there is no state at all.
     """
-    return _paths(_ask("readStackResourceOutputs", "stackName").values())
+    return _with_resources(stack, _ask("readStackResourceOutputs", "stackName").values())
 
 
-def keys_without_outputs() -> frozenset[str]:
+def with_exported_state(stack: StackState) -> StackState:
     """For a stack that has never finished a run. One that was killed has keys all the same, so the CLI is asked."""
     try:
         exported = json.loads(_export())
     except (OSError, ValueError, subprocess.SubprocessError):
-        return frozenset()
-    return _paths((exported.get("deployment") or {}).get("resources") or ())
+        exported = {}
+    return _with_resources(stack, (exported.get("deployment") or {}).get("resources") or ())
 
 
-def _paths(resources: Iterable[dict[str, Any]]) -> frozenset[str]:
-    keys = ((each.get("outputs") or {}).get("keys") or () for each in resources if each["type"] == KEYS_TYPE)
-    return frozenset(key["path"] for found in keys for key in found)
+def _with_resources(stack: StackState, resources: Iterable[dict[str, Any]]) -> StackState:
+    return with_holdings(stack, ((each["type"], each.get("outputs") or {}) for each in resources))
 
 
 def _full_name() -> str:

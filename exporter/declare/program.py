@@ -1,7 +1,6 @@
 """The Pulumi program: read everything, plan, pass the guards, and only then declare."""
 
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -51,11 +50,13 @@ def apply(plan: Plan, config: Config, wanted: Wanted = everything) -> None:
 
 def _plan(config: Config) -> Run:
     overlay = _overlay(config)
-    outputs = memory.last_outputs()
-    stack = StackState(config.stack_id, outputs, keys=None if outputs else memory.keys_without_outputs())
+    stack = StackState(config.stack_id, memory.last_outputs())
+    stack = stack if stack.outputs else memory.with_exported_state(stack)
     run = read_and_plan(config, stack=stack, overlay=overlay)
-    unclaimed = run.plan.leftovers or run.plan.withheld or any(each.action == "delete" for each in run.plan.changes)
-    return run.with_state(replace(stack, keys=memory.keys_in_state())) if unclaimed and stack.keys is None else run
+    plan = run.plan
+    deletes = any(each.action == "delete" for each in (*plan.changes, *plan.instance_changes))
+    unclaimed = plan.leftovers or plan.withheld or deletes
+    return run.with_state(memory.with_state(stack)) if unclaimed and stack.keys is None else run
 
 
 def _overlay(config: Config) -> Overlay | None:

@@ -80,7 +80,9 @@ def make_plan(inputs: Inputs) -> Plan:
 
     entries = dict(sorted(entries.items()))
     orphans = [key for key in before if key not in entries and key not in in_state and inputs.stack.keys is not None]
-    _report_unclaimed(settings, leftovers, orphans, findings)
+    known = inputs.stack.instances
+    lost_instances = [] if known is None else sorted(published.instances.keys() - instances.keys() - known)
+    _report_unclaimed(settings, leftovers, [*orphans, *lost_instances], findings)
     return Plan(
         settings=settings,
         entries=entries,
@@ -170,7 +172,7 @@ def _report_unclaimed(settings: Settings, leftovers: list[str], orphans: list[st
             more = f" and {len(keys) - 5} more" if len(keys) > 5 else ""
             findings.warn(
                 cluster_owner(settings.cluster_id),
-                f"{what}: {', '.join(keys[:5])}{more}; `service-exporter prune` lists and removes such keys",
+                f"{what}: {', '.join(keys[:5])}{more}; `service-exporter prune` lists and removes them",
             )
 
 

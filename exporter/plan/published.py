@@ -49,6 +49,7 @@ class StackState:
     outputs: Mapping[str, Any] = field(default_factory=dict)  # of its last run
     keys: frozenset[str] | None = None  # those in its state; None if not read
     rerun: str | None = None  # the command that a guard's approval goes with; None: `pulumi up`
+    instances: frozenset[str] | None = None  # the ids of the catalog instances in its state; None if not read
 
 
 def json_object(value: str) -> dict[str, Any]:

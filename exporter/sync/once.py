@@ -85,6 +85,8 @@ def _sync(stack: StackChoice, namespace: str, rerun: str, metrics: Metrics) -> N
         survey = survey_again(engine, survey)
         metrics.plan = survey.plan
     else:
-        raise ExporterError(f"the state of {stack.name} does not settle; see what `pulumi up` says")
+        raise ExporterError(
+            f"the state of {stack.name} does not settle; see what `pulumi up` says", *guard_texts(survey.plan)
+        )
     if texts := guard_texts(survey.plan):
         raise ExporterError(*texts)

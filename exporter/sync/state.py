@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from exporter.declare.names import KEYS_TYPE
+from exporter.declare.holdings import with_holdings
 from exporter.errors import ExporterError
 from exporter.plan.published import StackState
 from exporter.sync.engine import Engine, StackMissing
@@ -35,9 +35,8 @@ class State:
     exists: bool = True
 
     def for_guards(self, name: str | None, rerun: str | None) -> StackState:
-        held = (each.outputs.get("keys") or () for address, each in self.resources.items() if address.type == KEYS_TYPE)
-        keys = frozenset(key["path"] for keys in held for key in keys)
-        return StackState(name, self.root.outputs if self.root else {}, keys, rerun)
+        stack = StackState(name, self.root.outputs if self.root else {}, rerun=rerun)
+        return with_holdings(stack, ((address.type, each.outputs) for address, each in self.resources.items()))
 
 
 def read_state(engine: Engine) -> State:

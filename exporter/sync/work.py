@@ -166,8 +166,10 @@ def _is_our_provider(address: Address) -> bool:
 
 def _providers_differ(config: Config, state: State, planned: set[Address]) -> bool:
     """A provider may add inputs of its own, so only those that we can set are compared."""
+    # After an upgrade, a hold leaves the old version's provider in the state, unused.
+    in_use = {urn for each in state.resources.values() for urn in each.needs}
     for address, each in state.resources.items():
-        if address.type == f"{PROVIDERS}consul" and _is_our_provider(address):
+        if address.type == f"{PROVIDERS}consul" and _is_our_provider(address) and each.urn in in_use:
             package, wanted = "consul", dict(config.consul_config)
         elif address == _CLUSTER_PROVIDER and any(other.type.startswith("kubernetes:") for other in planned):
             package, wanted = "kubernetes", names.provider_inputs(config.kube)

@@ -10,6 +10,8 @@ from exporter.plan.keys import watch_approval_key
 from exporter.plan.result import Plan
 from exporter.settings import Settings
 
+_PLANNERS_COMMAND = re.compile(r"EXPORTER_APPROVE=([-a-z0-9,]+) pulumi up.*$")
+
 
 def approval_key(settings: Settings) -> str:
     return watch_approval_key(settings.kv_prefix, settings.cluster_id)
@@ -24,8 +26,12 @@ def with_approvals(config: Config, stored: KeyValue | None) -> Config:
 def with_approval_commands(plan: Plan, datacenter: str) -> Plan:
     """The planner's commands start with EXPORTER_APPROVE= and all the digests that the plan needs."""
     put = ["consul", "kv", "put", *([f"-datacenter={datacenter}"] if datacenter else []), approval_key(plan.settings)]
-    verdicts = (
-        replace(each, command=shlex.join([*put, each.command.split()[0].partition("=")[2]])) if each.digest else each
-        for each in plan.verdicts
+
+    def reworded(text: str) -> str:
+        return _PLANNERS_COMMAND.sub(lambda found: shlex.join([*put, found[1]]), text)
+
+    return replace(
+        plan,
+        verdicts=tuple(replace(each, command=reworded(each.command)) for each in plan.verdicts),
+        findings=tuple(replace(each, message=reworded(each.message)) for each in plan.findings),
     )
-    return replace(plan, verdicts=tuple(verdicts))

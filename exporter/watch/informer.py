@@ -91,9 +91,11 @@ class Informer:
             self.problem = f"{self._place.path} is being listed again"
             return
         problem = str(error) if isinstance(error, ExporterError) else f"cannot follow {self._place.path}: {error!r}"
-        if self.failure is None and not self._stopped.is_set():
-            log.warning("%s", problem)
+        is_news = self.failure is None and not self._stopped.is_set()
         self.problem, self.failure = problem, error
+        if is_news:
+            log.warning("%s", problem)
+            self._on_change()
 
     def _follow(self, api: KubeApi) -> None:
         listing = api.list(self._place, to_object, self._selector)

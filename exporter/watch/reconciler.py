@@ -1,5 +1,6 @@
 """One pass of the leader: plan, compare, and update what differs."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from exporter.consul.published import read_published
 from exporter.errors import ExporterError
 from exporter.plan.keys import belongs_to_cluster
 from exporter.plan.published import Entry, Published
+from exporter.plan.result import Plan
 from exporter.report.text import plain
 from exporter.run import plan_snapshot
 from exporter.sync.drift import observe
@@ -21,6 +23,7 @@ from exporter.sync.state import State, read_state
 from exporter.watch.approval import approval_key, with_approval_commands, with_approvals
 from exporter.watch.events import Reporter
 from exporter.watch.leader import Leadership
+from exporter.watch.record import Record
 from exporter.watch.source import ApiSource, FileSource
 from exporter.watch.status import WatchMetrics
 
@@ -66,16 +69,31 @@ class Reconciler:
         self._report(survey)
         if survey.stopped:
             return False
-        record = self._leadership.record.after(survey.plan, survey.run.inputs.published, time.time(), self._window)
-        if record != self._leadership.record:
-            self._leadership.save(record)
+        earlier = self._leadership.record
+        self._record(earlier, survey, survey.plan)  # Beforehand, since this process may not outlive the update.
         if not survey.needs_update:
             self._last_update = None
             return False
-        if self._update(stack, survey) and approval and not (self.guards or survey.needs_another):
+        try:
+            updated = self._update(stack, survey)
+        except ExporterError:
+            with contextlib.suppress(ExporterError):
+                there = read_published(client, stack.config.settings).entries
+                done = [each for each in survey.plan.changes if each.action != "delete" or each.key not in there]
+                self._record(earlier, survey, replace(survey.plan, changes=tuple(done)))
+            raise
+        if updated and approval and not (self.guards or survey.needs_another):
             # Left there, it might pass the same change on another day.
             client.call("DELETE", f"kv/{approval.key}", {"cas": str(approval.modify_index)})
         return True
+
+    def _record(self, earlier: Record, survey: Survey, plan: Plan) -> None:
+        now = self._leadership.record
+        record = replace(
+            earlier.after(plan, survey.run.inputs.published, time.time(), self._window), engines=now.engines
+        )
+        if record != now:
+            self._leadership.save(record)
 
     def _current_stack(self) -> StackChoice:
         first = self._stack
@@ -125,8 +143,9 @@ class Reconciler:
         finally:
             self._metrics.updated(time.monotonic() - started)
         plan = survey.plan
-        this = hash((tuple(survey.work.steps.items()), plan.changes, plan.instance_changes, plan.findings))
-        repeated, self._last_update = this == self._last_update, None if survey.needs_another else this
+        kind = (survey.state.pending, survey.work.reconfigures)
+        this = hash((kind, tuple(survey.work.steps.items()), plan.changes, plan.instance_changes, plan.findings))
+        repeated, self._last_update = this == self._last_update, this
         if repeated:
             raise ExporterError("the same update was needed twice in a row; find what is undoing it")
         return True

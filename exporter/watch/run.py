@@ -94,21 +94,21 @@ class Watcher:
             events=self._source.events,
             stuck=f"one pass has run for over {STUCK_SECONDS} s" if is_stuck else None,
             consul=next(filter(None, problems), None),
-            cluster=self._source.problem,
+            cluster=self._source.problem or self._source.backend_problem,
             last_pass=self._failure or "\n".join(self._reconciler.guards) or None,
         )
 
     def _tick(self, changed: bool) -> None:
         now = self._ticked = time.monotonic()
-        health = self._health()
-        if health.cluster is None:
+        health, is_blind = self._health(), self._source.problem is not None
+        if not is_blind:
             self._cluster_seen = now
         self._leadership.candidate = now - self._cluster_seen < STEP_DOWN_SECONDS
         self._follow_election(self._leadership.term if health.leader else 0)
         if changed:
             self._due = now
         is_due = self._not_before <= now and min(self._due, self._resync_at) <= now
-        if self._term and is_due and not (health.cluster or health.consul or self._stopping):
+        if self._term and is_due and not (is_blind or health.consul or self._stopping):
             self._pass(now)
 
     def _follow_election(self, term: int) -> None:

@@ -16,11 +16,13 @@ from exporter.watch.informer import Informer
 
 FILES_POLL_SECONDS = 5
 OUTSIDE_POLL_SECONDS = 30
+UNWATCHED_POLL_SECONDS = 5
 _VALUES_IN_A_QUERY = 50
 
 
 class FileSource:
     problem: str | None = None
+    backend_problem: str | None = None
     poll_seconds: float | None = FILES_POLL_SECONDS
     events = 0
 
@@ -52,6 +54,11 @@ class ApiSource:
     @property
     def problem(self) -> str | None:
         return next(filter(None, (each.problem for each in self._listed)), None)
+
+    @property
+    def backend_problem(self) -> str | None:
+        """Apart from `problem`, since passes go on: one may find that the cache is no longer needed."""
+        return next((each.problem for each in list(self._backends.values()) if each.failure), None)
 
     @property
     def events(self) -> int:
@@ -92,7 +99,11 @@ class ApiSource:
             self._backends.pop(key).stop()
         for key in wanted.keys() - self._backends.keys():
             self._backends[key] = self._informer(wanted[key])
-        return self._objects(list(self._backends.values()))
+        try:
+            return self._objects(list(self._backends.values()))
+        except ExporterError:
+            self.poll_seconds = UNWATCHED_POLL_SECONDS
+            return [each for part in live.list_all(self.api(), queries, live.to_object) for each in part.items]
 
     def _objects(self, informers: Sequence[Informer]) -> list[ClusterObject]:
         deadline = time.monotonic() + self._config.settings.api_timeout_seconds

@@ -6,6 +6,7 @@ import signal
 
 import yaml
 
+from exporter.declare.names import provider_version
 from tests.builders import PREFIX, config_map, ingress, key_of, load_balancer, node, service
 from tests.sandbox import ConsulServer
 from tests.sync.helpers import EVERYTHING, locks, one_of_each, samples, updates, wait_for
@@ -78,7 +79,17 @@ def test_every_kind_of_resource_is_created_repaired_and_deleted(project, kube, c
     kube.delete("DaemonSet", "service-exporter-agent-edge", "kube-system")
     assert "Targeted update" in sync(stack).stdout
     assert live() == good
-    assert_idle(stack)
+    kube.kubectl("-n", "kube-system", "set", "image", "ds/service-exporter-agent-edge", "*=edited:1")
+    sync(stack)
+    assert live() == good
+
+    # As a killed update leaves it.
+    stray = {"ID": "web@gone", "Service": "web", "Meta": {"service-exporter-owner": "Service/shop/web"}}
+    consul.request("PUT", "/v1/catalog/register", {"Node": catalog_node, "SkipNodeUpdate": True, "Service": stray})
+    for output in (assert_idle(stack).stdout, stack.preview().output):
+        assert "has lost it): web@gone;" in output
+    stack.cli("prune", "--yes")
+    assert live() == good
 
     # The providers go too, and the catalog's node with its dependents.
     stack.configure(catalog=None, balancers=None, pools=None)
@@ -176,11 +187,17 @@ def test_guards_give_the_verdicts_of_up_and_add_no_history(project, kube, consul
     digest = assert_idle(stack, code=1).stderr.partition("EXPORTER_APPROVE=")[2].split()[0]
     assert f"EXPORTER_APPROVE={digest} " in stack.preview().output
 
-    # A full update under a hold.
+    # A full update under a hold, which leaves an older release's provider in the state.
+    exported = json.dumps(stack.state())
+    version = provider_version("consul")
+    exported = exported.replace(f"default_{version.replace('.', '_')}", "default_3_0_0").replace(version, "3.0.0")
+    (tmp_path / "older.json").write_text(exported)
+    stack.pulumi("stack", "import", "--file", tmp_path / "older.json")
     stack.configure(**{"consul:address": consul.address})
     held = sync(stack, check=False)
     assert "Full update" in held.stdout and held.stderr.startswith("error: Held:") and held.returncode == 1
     assert key_of("shop-s0") in consul.values()
+    assert_idle(stack, code=1)
 
     assert "5 deleted" in sync(stack, env={"EXPORTER_APPROVE": digest}).stdout
     assert key_of("shop-s0") not in consul.values()

@@ -12,7 +12,7 @@ import yaml
 from exporter.plan.annotations import KSE, PRETEND_READY
 from exporter.scaffold.access import consul_policy
 from exporter.settings import parse_settings
-from tests.builders import PREFIX, ingress, key_of, load_balancer, node, pod, service
+from tests.builders import PREFIX, endpoint_slice, ingress, key_of, load_balancer, node, pod, service
 from tests.sandbox import ROOT, ConsulServer, FaultProxy, Project
 from tests.sandbox.processes import is_running, started_at
 from tests.sync.helpers import EDGE, Replica, locks, updates
@@ -155,6 +155,17 @@ def test_a_slow_mass_deletion_is_held_until_it_is_approved(project, kube, consul
     stack = project.stack("prod", {"clusterId": "prod"})
     watch = Replica(stack)
     watch.until(lambda: len(consul.values(f"{PREFIX}/services")) == 10)
+    watch.settle()
+
+    # A deletion that a lock kept from happening, and that was then undone, does not count.
+    lock = project.home / "state/.pulumi/locks/organization/service-exporter/prod/held.json"
+    lock.write_text(json.dumps({"pid": 7, "username": "ci", "hostname": "runner", "timestamp": "2030-01-01T00:00:00Z"}))
+    kube.delete("Service", "s9", "shop")
+    watch.until(lambda: "is locked by" in watch.get("/healthz")[1])
+    kube.apply(service("shop/s9", 30009))
+    watch.until(lambda: watch.get("/healthz")[0] == 200)
+    lock.unlink()
+
     for name in ("s0", "s1", "s2"):
         kube.delete("Service", name, "shop")
     watch.until(lambda: len(consul.values(f"{PREFIX}/services")) == 7)
@@ -175,6 +186,26 @@ def test_a_slow_mass_deletion_is_held_until_it_is_approved(project, kube, consul
     stack._run(command)
     watch.until(lambda: not consul.values().keys() & {key_of("shop-s3"), command[-2]})
     watch.until(lambda: watch.get("/healthz")[0] == 200)
+
+
+def test_pod_addresses_are_polled_while_their_watch_fails(project, kube, consul):
+    def route():
+        return consul.values().get(f"{PREFIX}/balancers/edge/prod/routes/service/shop/lb", "")
+
+    pods = load_balancer("shop/lb", 30002, {"service-exporter/backends": "pods"})
+    kube.apply(node("n1", "127.0.0.2"), pods, endpoint_slice("shop/lb", 8080, "192.0.2.7"))
+    stack = project.stack("prod", {"clusterId": "prod", "balancers": {"edge": EDGE}, "pools": {"edge": "127.0.2.0/24"}})
+    with FaultProxy(kube) as proxy:
+        proxy.fail(lambda path: "/endpointslices" in path and "watch=true" in path, 403)
+        watch = Replica(stack, env={"KUBECONFIG": proxy.kubeconfig})
+        watch.until(lambda: "192.0.2.7" in route())
+        watch.settle()
+        kube.apply(endpoint_slice("shop/lb", 8080, "192.0.2.8"))
+        watch.until(lambda: "192.0.2.8" in route())
+        assert "watch on endpointslices" in watch.get("/readyz")[1] and watch.metric("cluster_up") == 0
+        proxy.clear()
+        watch.until(lambda: watch.get("/healthz")[0] == 200)
+        watch.stop()
 
 
 def test_follows_files_and_repairs_the_catalog(project, consul):

@@ -1,5 +1,6 @@
 """The parts of `watch` that need no engine."""
 
+import re
 import subprocess
 import sys
 from datetime import UTC, datetime
@@ -14,11 +15,12 @@ from exporter.plan.planner import Inputs, make_plan
 from exporter.plan.published import Published
 from exporter.sync import launcher
 from exporter.sync.engine import Lock
+from exporter.watch.approval import with_approval_commands
 from exporter.watch.informer import Store
 from exporter.watch.pacing import Backoff, Batch
 from exporter.watch.record import EngineRun, Record, parse_record
 from exporter.watch.source import ApiSource, with_pods_grouped
-from tests.builders import NOW, endpoint_slice, ingress, node, plan_for, pod, published_by, service
+from tests.builders import NOW, endpoint_slice, ingress, load_balancer, node, plan_for, pod, published_by, service
 from tests.plan.routing import NODES, exported, plan_edge
 from tests.sandbox import FaultProxy
 from tests.sync.helpers import EDGE, wait_for
@@ -87,6 +89,12 @@ def test_routes_that_go_one_by_one_trip_the_guard_although_their_records_stay():
         plan = make_plan(inputs)
         record = record.after(plan, inputs.published, now=100, window=60)
     assert "4 of 10" in plan.verdicts[0].reason
+
+
+def test_a_finding_names_the_approval_that_watch_reads():
+    objects = [load_balancer("shop/db", 30080)]
+    shrunk = with_approval_commands(plan_edge(objects, plan_edge(objects), pool="203.0.113.0/30"), "")
+    assert re.search(r"with: consul kv put \S+/prod-watch-approve lease-\w{12}$", shrunk.errors[0].message)
 
 
 def test_pod_selectors_share_a_watch():
