@@ -79,6 +79,7 @@ def test_every_kind_of_resource_is_created_repaired_and_deleted(project, kube, c
     kube.delete("DaemonSet", "service-exporter-agent-edge", "kube-system")
     assert "Targeted update" in sync(stack).stdout
     assert live() == good
+    assert_idle(stack)
     kube.kubectl("-n", "kube-system", "set", "image", "ds/service-exporter-agent-edge", "*=edited:1")
     sync(stack)
     assert live() == good
