@@ -127,7 +127,6 @@ def find_all(config: Config, stack: StackState) -> Pruning:
     client, settings = ConsulClient(config.consul), config.settings
     prefix, cluster_id = settings.kv_prefix, settings.cluster_id
     listed, instances = read_keys(client, settings), read_instances(client, cluster_id)
-    published = published_from(listed, instances, settings)
     locks = {
         leader_key(prefix, cluster_id): "kube-service-exporter",
         watch_lock_key(prefix, cluster_id): "service-exporter watch",
@@ -137,7 +136,7 @@ def find_all(config: Config, stack: StackState) -> Pruning:
     extras = {*locks, watch_approval_key(prefix, cluster_id)}
     ours = [each for each in listed if belongs_to_cluster(prefix, cluster_id, each.key) or each.key in extras]
     if not ours and not instances:
-        others = ", ".join(markers(prefix, published)) or "none"
+        others = ", ".join(markers(prefix, published_from(listed, instances, settings))) or "none"
         return Pruning(
             [], [], [], note=f"Nothing is published for {cluster_id}. The clusters under {prefix} are: {others}."
         )

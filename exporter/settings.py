@@ -156,10 +156,10 @@ class Settings(_Section):
         return next((name for name, balancer in self.balancers.items() if balancer.default), None)
 
     @property
-    def in_cluster_balancers(self) -> list[str]:
+    def in_cluster_balancers(self) -> dict[str, InCluster]:
         """Those whose agent runs in this cluster."""
         wanted = {name: each.kubernetes for name, each in self.balancers.items() if each.kubernetes}
-        return [name for name, each in wanted.items() if not each.clusters or self.cluster_id in each.clusters]
+        return {name: each for name, each in wanted.items() if not each.clusters or self.cluster_id in each.clusters}
 
     def covers(self, namespace: str) -> bool:
         return not self.namespaces or namespace in self.namespaces

@@ -10,8 +10,8 @@ _MOUNTS = "/etc/service-exporter"
 
 def agent_manifests(name: str, settings: Settings, consul: ConsulConnection) -> list[dict[str, Any]]:
     """Empty unless this cluster runs the balancer. No credential of `consul` goes into them."""
-    wanted = settings.balancers[name].kubernetes
-    if wanted is None or (wanted.clusters and settings.cluster_id not in wanted.clusters):
+    wanted = settings.in_cluster_balancers.get(name)
+    if wanted is None:
         return []
     labels = {"app.kubernetes.io/name": "service-exporter-agent", "app.kubernetes.io/instance": name}
     volumes = _volumes(wanted)

@@ -39,6 +39,10 @@ def list_all(api: KubeApi, queries: Sequence[Query], convert: Callable[[Json], T
     return _in_parallel(partial(api.list, place, convert, query) for place, query in queries)
 
 
+def list_objects(api: KubeApi, queries: Sequence[Query]) -> list[ClusterObject]:
+    return [each for listing in list_all(api, queries, to_object) for each in listing.items]
+
+
 def cluster_uid(api: KubeApi) -> str | None:
     """None if we may not read it. The planner decides whether that matters."""
     found, _ = _get_if_allowed(api, Place("Namespace", name="kube-system"))
@@ -61,7 +65,7 @@ def with_backends(
         forbidden=frozenset(f"Service/{name}" for name, (_, denied) in zip(names, answers, strict=True) if denied),
     )
     queries = backend_queries(settings, snapshot, published)
-    found = cache(queries) if cache else [each for part in list_all(api, queries, to_object) for each in part.items]
+    found = cache(queries) if cache else list_objects(api, queries)
     known = {each.owner for each in snapshot.objects}
     more = {each.owner: each for each in found if each.owner not in known}
     return replace(snapshot, objects=(*snapshot.objects, *more.values())) if more else snapshot

@@ -78,9 +78,7 @@ def read_live(config: Config, overlay: Overlay | None, published: Callable[[], P
         listings = live.list_all(api, queries, lambda body: Manifest(body, "", 0))
         snapshots = list(map(_snapshot, _versions([each for found in listings for each in found.items], overlay)))
     else:
-        snapshots = [
-            Snapshot(tuple(each for found in live.list_all(api, queries, live.to_object) for each in found.items))
-        ]
+        snapshots = [Snapshot(tuple(live.list_objects(api, queries)))]
     uid = live.cluster_uid(api)
     snapshots = [replace(each, live=True, cluster_uid=uid) for each in snapshots]
     return [live.with_backends(api, config.settings, each, published()) for each in snapshots]

@@ -77,11 +77,7 @@ def load_config(
 ) -> Config:
     """From the project's files. Without `stack`, its only stack is meant, unless `overrides` describe a cluster."""
     project = find_project(directory or Path())
-    if (
-        project
-        and not stack
-        and not (overrides and "exporter:clusterId" in with_overrides(project.defaults, overrides))
-    ):
+    if project and not stack and not _describe_a_cluster(overrides, project):
         names = project.stack_names()
         if len(names) > 1:
             raise ExporterError(f"pass --stack with one of {', '.join(names)}, or settings with --set clusterId=NAME")
@@ -92,6 +88,10 @@ def load_config(
         )
     values = (project.values(stack) if stack else project.defaults) if project else {}
     return overridden_config(values, project, stack, overrides, manifests)
+
+
+def _describe_a_cluster(overrides: Sequence[str], project: Project) -> bool:
+    return bool(overrides) and "exporter:clusterId" in with_overrides(project.defaults, overrides)
 
 
 def overridden_config(

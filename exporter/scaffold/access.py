@@ -94,13 +94,12 @@ def _rules(settings: Settings, write: bool) -> Iterator[tuple[str, Rule]]:
                 yield namespace, _rule("", "services", ["get"], backend.service)
                 yield namespace, _rule("discovery.k8s.io", "endpointslices", _READ)
                 yield namespace, _rule("", "pods", _READ)
-    for name in settings.in_cluster_balancers:
-        if agent := settings.balancers[name].kubernetes:
-            yield agent.namespace, _rule("apps", "daemonsets", _READ)
-            if write:
-                # Server-side apply names the object, so even `create` can be limited to it.
-                verbs = ["create", "patch", "delete"]
-                yield agent.namespace, _rule("apps", "daemonsets", verbs, f"service-exporter-agent-{name}")
+    for name, agent in settings.in_cluster_balancers.items():
+        yield agent.namespace, _rule("apps", "daemonsets", _READ)
+        if write:
+            # Server-side apply names the object, so even `create` can be limited to it.
+            verbs = ["create", "patch", "delete"]
+            yield agent.namespace, _rule("apps", "daemonsets", verbs, f"service-exporter-agent-{name}")
 
 
 def _tenant_rules(settings: Settings, write: bool) -> Iterator[Rule]:

@@ -103,7 +103,7 @@ class ApiSource:
             return self._objects(list(self._backends.values()))
         except ExporterError:
             self.poll_seconds = UNWATCHED_POLL_SECONDS
-            return [each for part in live.list_all(self.api(), queries, live.to_object) for each in part.items]
+            return live.list_objects(self.api(), queries)
 
     def _objects(self, informers: Sequence[Informer]) -> list[ClusterObject]:
         deadline = time.monotonic() + self._config.settings.api_timeout_seconds

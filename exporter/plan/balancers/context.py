@@ -46,7 +46,7 @@ class Context:
                 max_backends=balancer.max_backends,
                 pool=self.settings.pools.get(name, ()),
                 shared_pool=balancer.shared_pool,
-                agent=_agent(balancer.kubernetes) if name in self.settings.in_cluster_balancers else None,
+                agent=_agent(self.settings.in_cluster_balancers.get(name)),
             )
             for name, balancer in self.settings.balancers.items()
         }
