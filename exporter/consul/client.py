@@ -63,6 +63,9 @@ class ConsulClient:
         to = self.connection
         scope = {"dc": to.datacenter, "ns": to.namespace, "partition": to.partition}
         parameters = {name: value for name, value in scope.items() if value} | dict(query or {})
+        if method == "GET":
+            # Otherwise a new leader answers before it has applied its log, and live keys look deleted.
+            parameters["consistent"] = "true"
         try:
             response = self._pool.request(
                 method,

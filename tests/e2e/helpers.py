@@ -55,8 +55,8 @@ class Reader:
     def __exit__(self, *_):
         self._done.set()
         self._thread.join()
-        assert self.reads > 10
-        assert not self.faults
+        assert self.reads > 10, f"Consul answered only {self.reads} reads"
+        assert not self.faults, f"missing or unparsable: {sorted(set(self.faults))}"
 
     def _poll(self):
         for _ in range(30_000):

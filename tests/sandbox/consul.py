@@ -84,7 +84,7 @@ class ConsulServer(Server):
 
     def entries(self, prefix=""):
         try:
-            rows = self.request("GET", f"/v1/kv/{quote(prefix)}?recurse")
+            rows = self.request("GET", f"/v1/kv/{quote(prefix)}?recurse&consistent")
         except HttpError as error:
             if error.status != 404:
                 raise
