@@ -1,5 +1,6 @@
 """Finds the API server and our credentials as kubectl does, with the Kubernetes client."""
 
+import base64
 import os
 import threading
 from pathlib import Path
@@ -11,6 +12,7 @@ from kubernetes.config import ConfigException, kube_config, load_incluster_confi
 from kubernetes.config.dateutil import parse_rfc3339
 from kubernetes.config.exec_provider import ExecProvider
 
+from exporter.cluster.memory_files import MemoryFiles
 from exporter.config.load import KubeTarget
 from exporter.errors import ExporterError
 
@@ -24,7 +26,8 @@ def load_credentials(target: KubeTarget, base: Path) -> Configuration:
     try:
         merged = kube_config.KubeConfigMerger(paths)
         if merged.config is not None:
-            _Loader(merged.config, _context(merged, target, paths), config_base_path=None).load_and_set(configuration)
+            loader = _Loader(merged.config, _context(merged, target, paths), MemoryFiles(owner=configuration))
+            loader.load_and_set(configuration)
         elif not named and not target.context and "KUBERNETES_SERVICE_HOST" in os.environ:
             load_incluster_config(configuration)
         else:
@@ -55,6 +58,29 @@ def _context(merged: Any, target: KubeTarget, paths: str) -> str:
 
 
 class _Loader(kube_config.KubeConfigLoader):  # type: ignore[misc]
+    _cluster: Any
+    _user: Any
+
+    def __init__(self, config: Any, context: str, files: MemoryFiles) -> None:
+        super().__init__(config, context, config_base_path=None)
+        self._files = files
+
+    def _load_cluster_info(self) -> None:
+        """The client copies inline keys to temporary files, and they stay when the engine kills a provider."""
+        cluster, user = self._cluster, self._user
+        if self._files.available:
+            self._cluster = self._with_paths(cluster, "certificate-authority")
+            self._user = user and self._with_paths(user, "client-certificate", "client-key")
+        super()._load_cluster_info()
+        self._cluster, self._user = cluster, user  # an exec plugin may be shown the cluster again
+
+    def _with_paths(self, node: Any, *names: str) -> Any:
+        value = dict(node.value)
+        for name in names:
+            if data := value.pop(f"{name}-data", None):
+                value[name] = self._files.add(base64.b64decode(data))
+        return kube_config.ConfigNode(node.name, value, node.path)
+
     def _load_from_exec_plugin(self) -> bool:
         """The client logs a plugin's failure and carries on as an anonymous user. This raises instead."""
         if "exec" not in self._user:
@@ -64,7 +90,9 @@ class _Loader(kube_config.KubeConfigLoader):  # type: ignore[misc]
             self.token = f"Bearer {status['token']}"
         else:
             self.cert_file, self.key_file = (
-                kube_config.FileOrData(status, None, data_key_name=name, base64_file_content=False).as_file()
+                self._files.add(status[name].encode())
+                if self._files.available
+                else kube_config.FileOrData(status, None, data_key_name=name, base64_file_content=False).as_file()
                 for name in ("clientCertificateData", "clientKeyData")
             )
         if status.get("expirationTimestamp"):
