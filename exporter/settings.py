@@ -63,6 +63,7 @@ def _no_boolean(value: Any) -> Any:
 
 
 _one_or_many = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+_empty_as_unset = BeforeValidator(lambda value: None if value == "" else value)
 _DNS_LABEL = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
 _WORD = r"[A-Za-z0-9][-A-Za-z0-9_.]{0,127}"
 
@@ -87,8 +88,8 @@ class _Section(BaseModel):
 
 
 class Toleration(_Section):
-    key: LabelKey | None = None
-    operator: Literal["Equal", "Exists"] | None = None
+    key: Annotated[LabelKey | None, _empty_as_unset] = None
+    operator: Annotated[Literal["Equal", "Exists"] | None, _empty_as_unset] = None
     value: LabelValue | None = None
     effect: Literal["", "NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
     toleration_seconds: Number | None = None

@@ -64,5 +64,11 @@ def test_the_api_server_accepts_every_option(kube):
     ]
 
 
+def test_a_toleration_may_leave_fields_empty_as_kubernetes_allows(kube):
+    tolerations = [{"key": "", "operator": "Exists", "effect": ""}, {"key": "edge", "operator": "", "value": ""}]
+    pod = stored_pod(kube, manifests(ConsulConnection("http://127.0.0.1:1"), tolerations=tolerations))
+    assert pod["tolerations"] == [{"operator": "Exists"}, {"key": "edge"}]
+
+
 def test_only_the_named_clusters_run_it():
     assert manifests(ConsulConnection("http://127.0.0.1:1"), clusters=["other"]) == []

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import signal
 
 import yaml
@@ -280,3 +281,11 @@ def test_refusals_are_one_line_and_change_nothing(project, kube, consul, tmp_pat
 
     stack.config_file.write_text(stack.config_file.read_text() + "environment: [shared]\n")
     assert "imports environments" in refusal()
+
+
+def test_an_update_counts_its_progress(project, kube):
+    kube.apply(node("n1", "127.0.0.2"), service("shop/web", 30001))
+    stack = project.stack("prod", {"clusterId": "prod"})
+    eager = "import exporter.sync.update as u; u.PROGRESS_SECONDS = 0; from exporter.cli.main import main; main()"
+    output = stack._run(["python", "-c", eager, "sync"]).stdout
+    assert re.findall(r"(\d+) of (\d+) resources done", output) == [("1", "3"), ("2", "3"), ("3", "3")]
