@@ -12,7 +12,7 @@ from bench.figures import alternating
 from tests.builders import node, plan_for, service
 from tests.sandbox import free_port, sandbox_env
 from tests.sandbox.processes import Child
-from tests.sync.helpers import wait_for
+from tests.waiting import wait_for
 
 BACKENDS = 32
 ADDRESS = "127.0.1.1"

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from bench.world import PREVIEW, SYNC, UP, peak_mib, timed
 from exporter.plan.annotations import KSE
-from tests.sync.helpers import Replica, wait_for
+from tests.sync.helpers import Replica
+from tests.waiting import wait_for
 
 EVENTS = 10_000
 _BARE_PROGRAM = """

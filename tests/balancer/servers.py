@@ -17,6 +17,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.x509.oid import NameOID
 
 from tests.sandbox.certificates import write_key
+from tests.waiting import wait_for
 
 
 class _Server(socketserver.ThreadingTCPServer):
@@ -143,11 +144,7 @@ def fetch(where, host="web.test", path="/", *, source=None, tls=False, method="G
 
 
 def eventually(condition, seconds=20):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(0.05)
-    return result
+    return wait_for(condition, seconds)
 
 
 def throughout(condition, seconds):

@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,6 +10,7 @@ from exporter.consul.client import ConsulClient
 from exporter.consul.connection import ConsulConnection
 from exporter.errors import ExporterError
 from tests.sandbox import ConsulServer
+from tests.waiting import wait_for
 
 READS = {
     "key": lambda client: client.get("live/key"),
@@ -31,11 +31,11 @@ def slow_to_replay(tmp_path):
 
 
 def first_answer(read, client):
-    for _ in range(12_000):
+    def attempt():
         with contextlib.suppress(ExporterError):
-            return read(client)
-        time.sleep(0.005)
-    raise AssertionError("Consul never answered")
+            return [read(client)]  # an empty answer must end the wait too
+
+    return wait_for(attempt, 60, pause=0.005)[0]
 
 
 def test_the_first_answers_after_a_restart_are_whole(slow_to_replay):

@@ -3,13 +3,13 @@
 import json
 import shutil
 import subprocess
-import time
 
 import pytest
 
 from tests.builders import PREFIX, key_of, load_balancer, node, service
 from tests.e2e.helpers import EDGE, NODES, Reader, digest_in, one_line_error, plan, previewed_changes
 from tests.sandbox import FaultProxy
+from tests.waiting import wait_for
 
 
 def services(numbers):
@@ -18,14 +18,6 @@ def services(numbers):
 
 def keys(numbers):
     return [key_of(f"shop-s{number}") for number in numbers]
-
-
-def wait_until(condition):
-    for _ in range(12_000):
-        if condition():
-            return
-        time.sleep(0.005)
-    raise AssertionError("it never happened")
 
 
 def remove_empty_attributes(project):
@@ -134,7 +126,7 @@ def test_recovery_from_a_killed_run_and_from_consul_stopping_midway(prod, kube, 
     def start_and_wait_for_a_write():
         count = len(consul.values())
         run = prod.popen("pulumi", "up", "--yes", "--skip-preview", "--stack", "prod", "--parallel", "1")
-        wait_until(lambda: len(consul.values()) > count)
+        wait_for(lambda: len(consul.values()) > count, 60, pause=0.005)
         return run
 
     prod.up()
@@ -208,7 +200,7 @@ def test_a_cluster_is_handed_to_another_stack_rebuilt_and_retired(prod, project,
 def test_a_first_run_that_was_killed_still_guards_its_keys(prod, kube, consul):
     kube.apply(*services(range(6, 40)))
     run = prod.popen("pulumi", "up", "--yes", "--skip-preview", "--stack", "prod", "--parallel", "1")
-    wait_until(lambda: len(consul.values()) > 5)
+    wait_for(lambda: len(consul.values()) > 5, 60, pause=0.005)
     run.end()
     remove_empty_attributes(prod.project)
     prod.pulumi("cancel", "--yes")

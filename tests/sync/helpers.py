@@ -7,6 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.builders import config_map, load_balancer, node, service
 from tests.sandbox import free_port
+from tests.waiting import wait_for
 
 EDGE = {"address": "127.0.1.1", "default": True}
 EVERYTHING = {
@@ -33,14 +34,6 @@ def updates(stack):
 
 def locks(stack):
     return list((stack.project.home / "state").glob(".pulumi/locks/**/*.json"))
-
-
-def wait_for(condition, seconds=90, explain=lambda: "", pause=0.05):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"timed out\n{explain()}"
-        time.sleep(pause)
-    return result
 
 
 def samples(text):

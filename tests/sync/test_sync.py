@@ -10,7 +10,8 @@ import yaml
 from exporter.declare.names import provider_version
 from tests.builders import PREFIX, config_map, ingress, key_of, load_balancer, node, service
 from tests.sandbox import ConsulServer
-from tests.sync.helpers import EVERYTHING, locks, one_of_each, samples, updates, wait_for
+from tests.sync.helpers import EVERYTHING, locks, one_of_each, samples, updates
+from tests.waiting import wait_for
 
 
 def sync(stack, *args, **options):

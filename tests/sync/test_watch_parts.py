@@ -23,7 +23,8 @@ from exporter.watch.source import ApiSource, with_pods_grouped
 from tests.builders import NOW, endpoint_slice, ingress, load_balancer, node, plan_for, pod, published_by, service
 from tests.plan.routing import NODES, exported, plan_edge
 from tests.sandbox import FaultProxy
-from tests.sync.helpers import EDGE, wait_for
+from tests.sync.helpers import EDGE
+from tests.waiting import wait_for
 
 
 def test_a_store_does_not_grow_with_events():
