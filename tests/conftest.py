@@ -5,6 +5,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.released.checkout import FORMAT_1, unpack
 from tests.sandbox import ConsulServer, KubeServer, Project
 from tests.sandbox.environment import AMBIENT_PREFIXES, NOWHERE, SEARCH_PATH
 
@@ -70,3 +71,9 @@ def project(tmp_path, kube, consul):
     project = Project(tmp_path / "project", kube, consul)
     yield project
     project.close()
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """A folder that holds the release of format 1."""
+    return unpack(FORMAT_1, tmp_path_factory.mktemp("released"))

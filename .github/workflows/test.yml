@@ -20,6 +20,7 @@ jobs:
       - uses: actions/checkout@v6.0.2
         with:
           persist-credentials: false
+          fetch-depth: 0 # Some tests run released commits.
       - uses: actions/setup-python@v6.2.0
         with:
           python-version: "3.11"
