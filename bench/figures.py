@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from bench.world import PREVIEW, SYNC, UP, peak_mib, timed
-from exporter.plan.annotations import KSE
+from exporter.model.annotations import KSE
 from tests.sync.helpers import Replica
 from tests.waiting import wait_for
 

@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from bench.objects import NAMESPACES, bench_node, bench_service
-from exporter.plan.annotations import KSE
+from exporter.model.annotations import KSE
 from tests.builders import key_of
 from tests.sandbox import Project
 from tests.sandbox.processes import Child

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
 from exporter.errors import ExporterError
-from exporter.routes.claims import socket_text
+from exporter.model.claims import socket_text
 
 
 class Answer(NamedTuple):

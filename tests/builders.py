@@ -2,12 +2,12 @@
 
 from datetime import UTC, datetime
 
-from exporter.plan.annotations import KSE
-from exporter.plan.decode import decode
-from exporter.plan.objects import Snapshot
+from exporter.model.annotations import KSE
+from exporter.model.decode import decode
+from exporter.model.objects import Snapshot
+from exporter.model.published import Entry, Published, StackState
+from exporter.model.settings import parse_settings
 from exporter.plan.planner import Inputs, make_plan
-from exporter.plan.published import Entry, Published, StackState
-from exporter.settings import parse_settings
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 PREFIX = "kube-service-exporter"

@@ -9,6 +9,8 @@ from tests.released.checkout import FORMAT_1, unpack
 from tests.sandbox import ConsulServer, KubeServer, Project
 from tests.sandbox.environment import AMBIENT_PREFIXES, NOWHERE, SEARCH_PATH
 
+pytest_plugins = ["tests.rig.fixtures"]
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )

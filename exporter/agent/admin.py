@@ -7,8 +7,8 @@ import socket
 from collections.abc import Iterable
 from pathlib import Path
 
-from exporter.balancer.backends import BackendSection
-from exporter.balancer.files import ADMIN_SOCKET
+from exporter.targets.haproxy.backend_sections import BackendSection
+from exporter.targets.haproxy.rendering import ADMIN_SOCKET
 
 _TIMEOUT_SECONDS = 10
 

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from exporter.consul.client import ConsulClient, Listing
+from exporter.consul.client import ConsulClient, KeyListing
 from exporter.consul.connection import ConsulConnection
 from exporter.errors import ExporterError
 
@@ -17,7 +17,7 @@ PAUSE_SECONDS = 0.02  # between queries, so that a burst of writes does not cost
 MAX_RETRY_SECONDS = 5
 
 
-def values_of(listing: Listing) -> dict[str, str]:
+def values_of(listing: KeyListing) -> dict[str, str]:
     return {entry.key: entry.value.decode(errors="replace") for entry in listing.entries}
 
 

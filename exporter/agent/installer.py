@@ -6,16 +6,16 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from exporter.agent.folder import Folder, Saved
-from exporter.agent.last_good import Choice, LastGood
+from exporter.agent.generations import Folder, Saved
+from exporter.agent.last_good import LastGood, Selection
 from exporter.agent.ports import unbindable
 from exporter.agent.runners import Runner
 from exporter.agent.validation import Objection, check_haproxy, check_keepalived
-from exporter.balancer.certificates import Certificates, Stamp, find_certificates, stamp
-from exporter.balancer.files import Circumstances, Rendered, Renderer
-from exporter.balancer.merge import Socket
-from exporter.balancer.overrides import Overrides, read_templates
 from exporter.errors import ExporterError
+from exporter.targets.haproxy.certificates import Certificates, Stamp, find_certificates, stamp
+from exporter.targets.haproxy.merge import Socket
+from exporter.targets.haproxy.rendering import Circumstances, Rendered, Renderer
+from exporter.targets.haproxy.template_blocks import Overrides, read_templates
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Installer:
         self.reloads = 0
 
     @property
-    def served(self) -> Choice:
+    def served(self) -> Selection:
         return self._last_good.served
 
     def look_at_folders(self) -> bool:
@@ -124,7 +124,7 @@ class Installer:
         self._overrides = overrides
         self._last_good.rejected.clear()
 
-    def _render(self, choice: Choice, overrides: Overrides) -> Rendered:
+    def _render(self, choice: Selection, overrides: Overrides) -> Rendered:
         def render(blocked: Mapping[Socket, str]) -> Rendered:
             known = Circumstances(set(choice.held), choice.refused, blocked)
             return self._renderer.render(choice.values, overrides, self._certificates, known)
@@ -168,7 +168,7 @@ class Installer:
         log.info("loaded %s: %d routes on %d ports", self._folder.current, routes, len(rendered.sockets))
         return None
 
-    def _blame(self, objection: Objection, choice: Choice, rendered: Rendered) -> None:
+    def _blame(self, objection: Objection, choice: Selection, rendered: Rendered) -> None:
         """Sets aside the certificates or changed routes at fault. A route that works today is never at fault."""
         for name, why in objection.certificates.items():
             self._certificates = self._certificates.without(name, why)
@@ -185,7 +185,7 @@ class Installer:
             raise ExporterError(objection.summary)
         self._last_good.rejected.update(culprits)
 
-    def _commit(self, choice: Choice, rendered: Rendered) -> None:
+    def _commit(self, choice: Selection, rendered: Rendered) -> None:
         self._last_good.served, self.rendered = choice, rendered
         saved = Saved(dataclasses.replace(choice, notes=[], review_at=None), self._overrides.texts, rendered.sockets)
         if saved != self._saved:

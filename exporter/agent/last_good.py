@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from exporter.balancer.documents import Reader
-from exporter.routes.model import Route, UnreadableDocument, encode
+from exporter.model.routes import Route, UnreadableDocument, encode
+from exporter.targets.haproxy.reader import Reader
 
 # A cluster's keys vanish one at a time, in any order. A deletion waits for a pause, to see if the config goes too.
 SETTLE_SECONDS = 3
@@ -12,7 +12,7 @@ MAX_SETTLE_SECONDS = 30
 
 
 @dataclass(frozen=True)
-class Choice:
+class Selection:
     """The values to render."""
 
     values: dict[str, str] = field(default_factory=dict)
@@ -24,14 +24,14 @@ class Choice:
 
 
 class LastGood:
-    def __init__(self, reader: Reader, grace: float, settle: float, served: Choice) -> None:
+    def __init__(self, reader: Reader, grace: float, settle: float, served: Selection) -> None:
         self._reader, self._grace, self._settle = reader, grace, min(settle, grace)
         self.served = served
         self.rejected: dict[tuple[str, str], str] = {}  # why HAProxy or a template refuses a key's value
         self._missed_at: dict[str, float] = {}
         self._grace_ends = dict(served.grace_ends)
 
-    def choose(self, published: Mapping[str, str] | None, now: float) -> Choice:
+    def choose(self, published: Mapping[str, str] | None, now: float) -> Selection:
         """`published` is None until Consul answers."""
         served = self.served
         live = {key: value for key, value in (published or {}).items() if self._reader.place(key)}
@@ -41,7 +41,7 @@ class LastGood:
                 self._grace_ends = dict.fromkeys(served.values)
                 notes = [f"Consul has nothing under {self._reader.prefix}, so the last good routes are served"]
             rejected = {key: why for (key, value), why in self.rejected.items() if served.values.get(key) == value}
-            return Choice(served.values, served.held, served.refused | rejected, dict(self._grace_ends), notes)
+            return Selection(served.values, served.held, served.refused | rejected, dict(self._grace_ends), notes)
 
         kept = {key: end for key, end in self._deadlines(live, now).items() if end > now}
         notes = self._vanished_notes(kept)
@@ -66,7 +66,7 @@ class LastGood:
         values = routes | {key: value for key, value in shared.items() if key in live or key in needed or key in kept}
         refused = {key: self.rejected[key, value] for key, value in routes.items() if (key, value) in self.rejected}
         refused |= self._misdirected(routes, live)
-        return Choice(values, held, refused, dict(self._grace_ends), notes, min(kept.values(), default=None))
+        return Selection(values, held, refused, dict(self._grace_ends), notes, min(kept.values(), default=None))
 
     def _deadlines(self, live: Mapping[str, str], now: float) -> dict[str, float]:
         """When each served key that is gone from Consul stops being served."""

@@ -4,7 +4,7 @@ import errno
 import socket
 from collections.abc import Iterable
 
-from exporter.balancer.merge import Socket
+from exporter.targets.haproxy.merge import Socket
 
 _IP_FREEBIND = 15
 

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Protocol
 
 from exporter.agent import admin
-from exporter.agent.folder import Folder
+from exporter.agent.generations import Folder
 from exporter.agent.programs import TIMEOUT_SECONDS, Program, complaints, find_program
-from exporter.balancer.backends import BackendSection
-from exporter.balancer.files import ADMIN_SOCKET, SERVER_STATE
 from exporter.errors import ExporterError
+from exporter.targets.haproxy.backend_sections import BackendSection
+from exporter.targets.haproxy.rendering import ADMIN_SOCKET, SERVER_STATE
 
 log = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from exporter.agent.programs import complaints, find_program
-from exporter.balancer.certificates import Certificates
-from exporter.balancer.files import Rendered
 from exporter.errors import ExporterError
+from exporter.targets.haproxy.certificates import Certificates
+from exporter.targets.haproxy.rendering import Rendered
 
 
 @dataclass(frozen=True)

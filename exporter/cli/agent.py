@@ -50,11 +50,11 @@ def agent(
     import logging
     import os
 
-    from exporter.agent.run import AgentOptions, run_agent
-    from exporter.balancer.files import RenderOptions
+    from exporter.agent.loop import AgentOptions, run_agent
     from exporter.config.load import config_from, load_config
     from exporter.consul.connection import resolve_consul
-    from exporter.settings import suggestion
+    from exporter.model.settings import suggestion
+    from exporter.targets.haproxy.rendering import RenderOptions
 
     # The agent serves every cluster, but settings are valid only with an id.
     if stack or overrides:
@@ -91,7 +91,7 @@ def agent(
 def _check_names(balancer: str, kv_prefix: str) -> None:
     import re
 
-    from exporter.plan.keys import key_problem
+    from exporter.model.keys import key_problem
 
     if not re.fullmatch(r"[a-z0-9][-a-z0-9]{0,62}", balancer):
         raise ExporterError(f"--balancer: cannot use {balancer!r}; give a name from the stacks' exporter:balancers")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from exporter.scaffold.project import Outcome
+    from exporter.scaffold.initialize import Initialized
 
 
 def init(
@@ -40,13 +40,13 @@ def init(
       kubectl get deployment kube-service-exporter -o yaml | service-exporter init --from-deployment -
     """
     from exporter.report.text import plain
-    from exporter.scaffold.project import InitRequest, initialise
+    from exporter.scaffold.initialize import InitRequest, initialise
 
     outcome = initialise(InitRequest(directory, stack, overrides or [], deployment, context, source, image))
     print("\n".join(map(plain, _report(outcome))))
 
 
-def _report(outcome: "Outcome") -> Iterator[str]:
+def _report(outcome: "Initialized") -> Iterator[str]:
     yield f"Wrote in {outcome.directory}:"
     yield from (f"  {name}" for name in outcome.written)
     if outcome.dropped:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from exporter.cli import agent, fleet, init, plan, prune, render, sync
+from exporter.cli import agent, all_stacks, init, plan, prune, render, sync
 from exporter.errors import ExporterError
 from exporter.report.text import plain
 
@@ -26,7 +26,7 @@ for command in (
     sync.watch,
     prune.prune,
     init.init,
-    fleet.stacks,
+    all_stacks.stacks,
     agent.agent,
 ):
     app.command()(command)

@@ -10,7 +10,7 @@ from exporter.cli.options import Manifests, Namespace, Offline, OverlayBases, Ov
 from exporter.errors import ExporterError
 
 if TYPE_CHECKING:
-    from exporter.run import Run
+    from exporter.pipeline import Run
 
 
 class Format(StrEnum):
@@ -46,7 +46,7 @@ def plan(
 
     request = Request(overrides or [], manifests or [], overlay or [], overlay_base or [], namespace, offline)
     if every_stack:
-        from exporter.cli.fleet import plan_fleet
+        from exporter.cli.all_stacks import plan_fleet
 
         if stack:
             raise ExporterError("--all plans every stack; leave out --stack")

@@ -32,10 +32,10 @@ def prune(
       service-exporter prune --stack prod --yes
       service-exporter prune --retire --set clusterId=old-prod
     """
-    from exporter import prune as pruner
+    from exporter import pruning as pruner
     from exporter.config.load import load_config
     from exporter.config.overrides import with_overrides
-    from exporter.plan.published import StackState
+    from exporter.model.published import StackState
     from exporter.report.text import counted, plain
 
     config = load_config(stack, overrides or [], manifests=manifests or [])

@@ -36,11 +36,11 @@ def render(
       service-exporter render --stack prod --out rendered/prod
       service-exporter render --stack prod --out rendered/prod --offline --manifests k8s/ --check
     """
-    from exporter.balancer.files import RenderOptions
     from exporter.config.load import load_config
-    from exporter.plan.published import StackState
+    from exporter.model.published import StackState
+    from exporter.pipeline import read_and_plan
     from exporter.report.text import counted, plain
-    from exporter.run import read_and_plan
+    from exporter.targets.haproxy.rendering import RenderOptions
     from exporter.tree import folder
     from exporter.tree.layout import tree_files
 

@@ -3,11 +3,11 @@
 import os
 from dataclasses import dataclass, field
 
-from exporter.cluster.read import Overlay, overlay_paths, read_overlay
 from exporter.config.load import Config, load_config
 from exporter.errors import ExporterError
-from exporter.plan.published import Published
-from exporter.run import Run, read_and_plan
+from exporter.kube.snapshots import Overlay, overlay_paths, read_overlay
+from exporter.model.published import Published
+from exporter.pipeline import Run, read_and_plan
 
 
 @dataclass(frozen=True)

@@ -64,8 +64,8 @@ def watch(
       service-exporter watch --stack prod --listen 0.0.0.0:9181 --deletion-window 1800
     """
     from exporter.probes import parse_listen
-    from exporter.sync.stack import choose_stack
-    from exporter.watch.run import Watcher, WatchOptions
+    from exporter.sync.selection import choose_stack
+    from exporter.watch.replica import Watcher, WatchOptions
 
     _log_to_stdout("%(asctime)s %(levelname)s %(message)s")
     # It warns whenever there are more watches than pooled connections.

@@ -11,12 +11,12 @@ from typing import Any
 
 from pydantic.alias_generators import to_camel
 
-from exporter.balancer import daemonset
 from exporter.config.overrides import with_overrides
 from exporter.config.project import Project, find_project, short_name
 from exporter.consul.connection import ConsulConnection, resolve_consul
 from exporter.errors import ExporterError
-from exporter.settings import Settings, parse_settings, suggestion
+from exporter.model.settings import Settings, parse_settings, suggestion
+from exporter.targets.haproxy import daemonset
 
 _SETTINGS = [to_camel(name) for name in Settings.model_fields]
 PROVIDER_KEYS = {

@@ -7,7 +7,7 @@ from typing import Any
 from exporter.errors import ExporterError
 from exporter.manifests.documents import load_documents
 from exporter.manifests.text import read_text
-from exporter.settings import suggestion
+from exporter.model.settings import suggestion
 
 _STACK_FILE_KEYS = ("config", "secretsprovider", "encryptedkey", "encryptionsalt", "environment")
 

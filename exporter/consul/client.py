@@ -33,7 +33,7 @@ class KeyValue:
 
 
 @dataclass(frozen=True)
-class Listing:
+class KeyListing:
     entries: list[KeyValue]
     index: int
 
@@ -97,7 +97,7 @@ class ConsulClient:
         found = self.call("GET", f"kv/{key}")
         return _entry(found[0]) if found else None
 
-    def list(self, prefix: str, index: int = 0, wait: float = 0) -> Listing:
+    def list(self, prefix: str, index: int = 0, wait: float = 0) -> KeyListing:
         """Every key under `prefix`. With `index`, blocks until something changes or `wait` seconds pass."""
         query = {"recurse": "true"} | ({"index": str(index), "wait": f"{int(wait * 1000)}ms"} if index else {})
         response = self.send("GET", f"kv/{prefix}", query, wait=wait)
@@ -106,7 +106,7 @@ class ConsulClient:
             raise ConsulDenied(f"Consul hid some keys under {prefix} from this token. Give it read access to them all.")
         # A list that the token may not read looks empty. A plain read is refused instead.
         self.get(prefix)
-        return Listing([_entry(each) for each in found], int(response.headers["X-Consul-Index"]))
+        return KeyListing([_entry(each) for each in found], int(response.headers["X-Consul-Index"]))
 
     def _decode(self, method: str, path: str, response: urllib3.BaseHTTPResponse) -> Any:
         where = f"Consul at {self.connection.url} answered {method} /v1/{path}"

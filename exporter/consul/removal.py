@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from exporter.consul.client import ConsulClient, KeyValue
-from exporter.plan import catalog
+from exporter.plan.records import catalog
 
 
 def delete_keys(client: ConsulClient, keys: Sequence[KeyValue]) -> list[str]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from exporter.declare.names import KEYS_TYPE, SERVICE_TYPE
-from exporter.plan.published import StackState
+from exporter.model.published import StackState
 
 
 def with_holdings(stack: StackState, resources: Iterable[tuple[str, Mapping[str, Any]]]) -> StackState:

@@ -7,7 +7,7 @@ import pulumi
 from exporter.config.load import KubeTarget
 from exporter.declare.names import PROVIDER_NAME, manifest_name, patch_name, provider_inputs, provider_version
 from exporter.declare.ordering import once_published
-from exporter.plan.objects import FIELD_MANAGER
+from exporter.model.objects import FIELD_MANAGER
 from exporter.plan.result import WriteBack
 
 

@@ -13,7 +13,7 @@ import tenacity
 
 from exporter.declare.holdings import with_holdings
 from exporter.errors import ExporterError
-from exporter.plan.published import StackState
+from exporter.model.published import StackState
 
 
 def last_outputs() -> dict[str, Any]:

@@ -7,9 +7,9 @@ from importlib.metadata import version
 from typing import Any
 
 from exporter.config.load import KubeTarget
-from exporter.plan import catalog
-from exporter.plan.keys import resource_name
-from exporter.plan.published import Instance
+from exporter.model.keys import resource_name
+from exporter.model.published import Instance
+from exporter.plan.records import catalog
 from exporter.plan.result import Status, WriteBack
 
 KEYS_TYPE = "consul:index/keys:Keys"

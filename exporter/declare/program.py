@@ -7,16 +7,16 @@ from typing import NoReturn
 import pulumi
 from pulumi.runtime.config import get_config_env
 
-from exporter.cluster.read import Overlay, overlay_paths, read_overlay
 from exporter.config.load import Config, config_from
 from exporter.declare import memory
 from exporter.declare.stack import Wanted, declare, everything
 from exporter.errors import ExporterError
 from exporter.garbage import collect_less
-from exporter.plan.published import StackState
+from exporter.kube.snapshots import Overlay, overlay_paths, read_overlay
+from exporter.model.published import StackState
+from exporter.pipeline import Run, read_and_plan
 from exporter.plan.result import Plan, Verdict
 from exporter.report.text import plain
-from exporter.run import Run, read_and_plan
 
 MOST_FINDINGS = 100
 MOST_KEYS = 50

@@ -4,11 +4,11 @@ import pulumi
 import pulumi_consul as consul
 
 from exporter.declare.names import catalog_node_name, instance_name
-from exporter.plan import catalog
-from exporter.plan.keys import is_service_key, node_list_key, resource_name
-from exporter.plan.published import Entry, Instance
-from exporter.routes.keys import parse_key
-from exporter.settings import Settings
+from exporter.model.balancer_keys import parse_key
+from exporter.model.keys import is_service_key, node_list_key, resource_name
+from exporter.model.published import Entry, Instance
+from exporter.model.settings import Settings
+from exporter.plan.records import catalog
 
 
 class PublishedKey(consul.Keys):

@@ -6,7 +6,7 @@ import pulumi
 
 from exporter.config.load import Config
 from exporter.declare import in_cluster, names, resources
-from exporter.plan.keys import resource_name
+from exporter.model.keys import resource_name
 from exporter.plan.outputs import stack_outputs
 from exporter.plan.result import Plan
 

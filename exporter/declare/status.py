@@ -10,12 +10,12 @@ from typing import Any
 import pulumi
 from pulumi import dynamic
 
-from exporter.cluster.api import KubeApi
-from exporter.cluster.status import StatusTarget, read_status, write_status
 from exporter.config.load import KubeTarget
 from exporter.declare.names import status_inputs, status_name
 from exporter.declare.ordering import once_published
 from exporter.errors import ExporterError
+from exporter.kube.api import KubeApi
+from exporter.kube.status_writer import StatusTarget, read_status, write_status
 from exporter.plan.result import Status
 
 Properties = dict[str, Any]

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from exporter.errors import ExporterError
 from exporter.manifests.defaults import fill_defaults
-from exporter.manifests.model import API_VERSIONS, Body
+from exporter.manifests.manifest import API_VERSIONS, Body
 from exporter.manifests.schema import SHAPES, UNRELATED_CONFIG_MAP
-from exporter.manifests.shapes import FieldPath, Problem, Report
+from exporter.manifests.shapes import FieldPath, Problem, Problems
 from exporter.manifests.text import printable
 
 MAX_PROBLEMS = 30
@@ -14,7 +14,7 @@ MAX_PROBLEMS = 30
 
 def check_object(written: Body) -> tuple[Body, list[Problem]]:
     """A copy without nulls and with defaults. It can be trusted only if there are no problems."""
-    report = Report()
+    report = Problems()
     shape = UNRELATED_CONFIG_MAP if is_unrelated_config_map(written) else SHAPES[written["kind"]]
     body: Body = shape(written, (), report)
     if report.problems:
@@ -45,7 +45,7 @@ def refuse(problems: Sequence[str]) -> None:
         raise ExporterError(*lines)
 
 
-def _check_service(spec: Body, report: Report) -> None:
+def _check_service(spec: Body, report: Problems) -> None:
     ports = spec.get("ports", [])
     headless = spec.get("clusterIP") == "None" or spec.get("clusterIPs") == ["None"]
     if not ports and not headless and spec["type"] != "ExternalName":
@@ -59,7 +59,7 @@ def _check_service(spec: Body, report: Report) -> None:
                 report.wrong(("spec", "ports", index, key), port[key], f"ports[{first}] has the same, so change one")
 
 
-def _check_ingress(spec: Body, report: Report) -> None:
+def _check_ingress(spec: Body, report: Problems) -> None:
     if "defaultBackend" in spec:
         _check_backend(spec["defaultBackend"], ("spec", "defaultBackend"), report)
     elif not spec.get("rules"):
@@ -69,7 +69,7 @@ def _check_ingress(spec: Body, report: Report) -> None:
             _check_backend(path["backend"], ("spec", "rules", rule_index, "http", "paths", index, "backend"), report)
 
 
-def _check_backend(backend: Body, path: FieldPath, report: Report) -> None:
+def _check_backend(backend: Body, path: FieldPath, report: Problems) -> None:
     if ("service" in backend) == ("resource" in backend):
         report.wrong(path, backend, "give either a service, with a name and a port, or a resource")
     elif "service" in backend:

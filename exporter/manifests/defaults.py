@@ -1,6 +1,6 @@
 """The defaults that the API server fills in, as far as they bear on routing."""
 
-from exporter.manifests.model import Body
+from exporter.manifests.manifest import Body
 
 _PROBE_DEFAULTS = {"timeoutSeconds": 1, "periodSeconds": 10, "successThreshold": 1, "failureThreshold": 3}
 

@@ -4,11 +4,11 @@ import re
 
 from exporter.errors import ExporterError
 from exporter.manifests.json_stream import parse_json
-from exporter.manifests.source import Document, ParseError
+from exporter.manifests.positions import ParsedDocument, ParseError
 from exporter.manifests.text import printable
 from exporter.manifests.yaml_stream import parse_yaml
 
-__all__ = ["Document", "load_documents"]
+__all__ = ["ParsedDocument", "load_documents"]
 
 RENDER_FIRST = "render it first (helm template, kustomize build) and pass the output"
 _CONFLICT = re.compile(r"\n(?:<{7}|>{7})(?=[ \n]|$)")
@@ -18,7 +18,7 @@ _TEMPLATE_ACTION = re.compile(r"\{\{|\{%")
 _TEMPLATE_LINE = re.compile(r"^[ \t]*\{[{%]", re.MULTILINE)
 
 
-def load_documents(text: str, name: str) -> list[Document]:
+def load_documents(text: str, name: str) -> list[ParsedDocument]:
     """The documents of a text, typed as kubectl types them. Empty and null documents are left out."""
     try:
         return _parse(text)
@@ -26,7 +26,7 @@ def load_documents(text: str, name: str) -> list[Document]:
         raise ExporterError(printable(f"{name}:{error.line}: {_with_remedy(error, text)}")) from None
 
 
-def _parse(text: str) -> list[Document]:
+def _parse(text: str) -> list[ParsedDocument]:
     if conflict := _CONFLICT.search("\n" + text):
         raise ParseError(text.count("\n", 0, conflict.start()) + 1, "holds a merge-conflict marker; finish the merge")
     if _LOOKS_LIKE_HTML.match(text):

@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+from exporter.manifests.positions import MAX_DEPTH, TOO_DEEP, Layout, ParsedDocument, ParseError
 from exporter.manifests.scalars import whole_if_integral
-from exporter.manifests.source import MAX_DEPTH, TOO_DEEP, Document, Layout, ParseError
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 
 
-def parse_json(text: str) -> list[Document]:
+def parse_json(text: str) -> list[ParsedDocument]:
     """Every object in the text."""
     cursor = _Cursor(text)
     documents = []
@@ -77,8 +77,8 @@ class _Cursor:
         self.skip(closing)
 
 
-def _document(cursor: _Cursor) -> Document:
-    document = Document({}, cursor.line())
+def _document(cursor: _Cursor) -> ParsedDocument:
+    document = ParsedDocument({}, cursor.line())
     layout = document.layouts[id(document.value)] = Layout(document.value)
     for line in cursor.members("{", "}"):
         cursor.require('"')
@@ -92,7 +92,7 @@ def _document(cursor: _Cursor) -> Document:
     return document
 
 
-def _items(cursor: _Cursor, document: Document) -> list[Any]:
+def _items(cursor: _Cursor, document: ParsedDocument) -> list[Any]:
     items: list[Any] = []
     layout = document.layouts[id(items)] = Layout(items)
     for index, line in enumerate(cursor.members("[", "]")):
@@ -101,7 +101,7 @@ def _items(cursor: _Cursor, document: Document) -> list[Any]:
     return items
 
 
-def _check_depth(document: Document) -> None:
+def _check_depth(document: ParsedDocument) -> None:
     level = [document.value]
     for _ in range(MAX_DEPTH):
         level = [

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
 from exporter.manifests.check import check_object, refuse
-from exporter.manifests.merge import three_way_merge
-from exporter.manifests.model import Body, Manifest
+from exporter.manifests.manifest import Body, Manifest
 from exporter.manifests.service_update import UNASSIGNED, held_ports, store_service
+from exporter.manifests.three_way import three_way_merge
 
 __all__ = ["UNASSIGNED", "apply_overlay"]
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from exporter.errors import ExporterError
 from exporter.manifests.check import check_object, is_unrelated_config_map, refuse
-from exporter.manifests.documents import Document, load_documents
-from exporter.manifests.files import File, find_files
-from exporter.manifests.model import API_VERSIONS, KINDS, Body, Manifest, object_id
-from exporter.manifests.objects import Found, Mistake, find_objects, is_retired_ingress
+from exporter.manifests.discovery import Found, Mistake, find_objects, is_retired_ingress
+from exporter.manifests.documents import ParsedDocument, load_documents
+from exporter.manifests.manifest import API_VERSIONS, KINDS, Body, Manifest, object_id
+from exporter.manifests.paths import File, find_files
 from exporter.manifests.schema import DNS_LABEL
-from exporter.manifests.shapes import Report
+from exporter.manifests.shapes import Problems
 from exporter.manifests.text import read_stream, read_text
 
 __all__ = ["KINDS", "Manifest", "read_manifests"]
@@ -32,7 +32,7 @@ def read_manifests(
 
     Relative paths start at `base`. Raises ExporterError with every problem found.
     """
-    report = Report()
+    report = Problems()
     DNS_LABEL(namespace, ("namespace",), report)
     refuse([str(problem) for problem in report.problems])
     reader = _Reader(namespace, kinds, allow_empty)
@@ -99,7 +99,7 @@ class _Reader:
     def wants(self, found: Found) -> bool:
         return found.kind in self.kinds and (API_VERSIONS[found.kind] == found.api_version or is_retired_ingress(found))
 
-    def read_object(self, found: Found, document: Document, file: str) -> None:
+    def read_object(self, found: Found, document: ParsedDocument, file: str) -> None:
         written = _as_written(found, self.namespace)
         body, problems = check_object(written)
         if problems and _is_bystander(written) and all(problem.path == ("metadata", "name") for problem in problems):
@@ -117,7 +117,7 @@ class _Reader:
             )
 
 
-def _has_no_type(document: Document) -> bool:
+def _has_no_type(document: ParsedDocument) -> bool:
     return isinstance(document.value, dict) and document.value.get("kind") in (None, "Kustomization", "Component")
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from exporter.manifests.shapes import (
     FieldPath,
-    Report,
+    Problems,
     Shape,
     anything,
     boolean,
@@ -58,15 +58,15 @@ _PROTOCOL = one_of("TCP", "UDP", "SCTP")
 _TEXTS = list_of(text)
 
 
-def _port_or_name(value: Any, path: FieldPath, report: Report) -> Any:
+def _port_or_name(value: Any, path: FieldPath, report: Problems) -> Any:
     return (_CONTAINER_PORT_NAME if isinstance(value, str) else _PORT_OR_ZERO)(value, path, report)
 
 
-def _annotation(value: Any, path: FieldPath, report: Report) -> Any:
+def _annotation(value: Any, path: FieldPath, report: Problems) -> Any:
     return (text if str(path[-1]).startswith(READ_ANNOTATIONS) else loose_text)(value, path, report)
 
 
-def _any_text(value: Any, path: FieldPath, report: Report) -> Any:
+def _any_text(value: Any, path: FieldPath, report: Problems) -> Any:
     return value if isinstance(value, str) else json.dumps(value)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from exporter.manifests.defaults import is_external
-from exporter.manifests.model import Body
+from exporter.manifests.manifest import Body
 from exporter.manifests.shapes import show
 
 UNASSIGNED = -1

@@ -9,7 +9,7 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Any
 
-from exporter.manifests.source import Step
+from exporter.manifests.positions import Step
 
 FieldPath = tuple[Step, ...]
 
@@ -24,7 +24,7 @@ class Problem:
 
 
 @dataclass
-class Report:
+class Problems:
     problems: list[Problem] = field(default_factory=list)
 
     def add(self, path: FieldPath, message: str) -> None:
@@ -34,7 +34,7 @@ class Report:
         self.add(path, f"is {show(value)}; {remedy}")
 
 
-Shape = Callable[[Any, FieldPath, Report], Any]
+Shape = Callable[[Any, FieldPath, Problems], Any]
 
 
 def show(value: Any) -> str:
@@ -54,7 +54,7 @@ def nearest(word: str, choices: tuple[str, ...]) -> str | None:
     return by_lower_case[close[0]] if close else None
 
 
-def anything(value: Any, path: FieldPath, report: Report) -> Any:
+def anything(value: Any, path: FieldPath, report: Problems) -> Any:
     if isinstance(value, dict):
         return {key: anything(item, path, report) for key, item in value.items() if item is not None}
     if isinstance(value, list):
@@ -62,7 +62,7 @@ def anything(value: Any, path: FieldPath, report: Report) -> Any:
     return value
 
 
-def text(value: Any, path: FieldPath, report: Report) -> Any:
+def text(value: Any, path: FieldPath, report: Problems) -> Any:
     if isinstance(value, bool):
         report.add(path, f"reads as the boolean {show(value)}, but must be text; put quotes around it")
     elif isinstance(value, int | float):
@@ -75,19 +75,19 @@ def text(value: Any, path: FieldPath, report: Report) -> Any:
     return value
 
 
-def loose_text(value: Any, path: FieldPath, report: Report) -> Any:
+def loose_text(value: Any, path: FieldPath, report: Problems) -> Any:
     """For values that decide nothing here, where a missing pair of quotes should not stop a run."""
     return json.dumps(value) if isinstance(value, int | float) else text(value, path, report)
 
 
-def boolean(value: Any, path: FieldPath, report: Report) -> Any:
+def boolean(value: Any, path: FieldPath, report: Problems) -> Any:
     if not isinstance(value, bool):
         report.wrong(path, value, "write true or false, without quotes")
     return value
 
 
 def integer(low: int = 0, high: int = 2**31 - 1) -> Shape:
-    def check(value: Any, path: FieldPath, report: Report) -> Any:
+    def check(value: Any, path: FieldPath, report: Problems) -> Any:
         if type(value) is not int or not low <= value <= high:
             quotes = ", without quotes" if isinstance(value, str) else ""
             report.wrong(path, value, f"write a whole number from {low} to {high}{quotes}")
@@ -99,7 +99,7 @@ def integer(low: int = 0, high: int = 2**31 - 1) -> Shape:
 def matching(pattern: str, longest: int, remedy: str) -> Shape:
     compiled = re.compile(pattern)
 
-    def check(value: Any, path: FieldPath, report: Report) -> Any:
+    def check(value: Any, path: FieldPath, report: Problems) -> Any:
         if not isinstance(value, str):
             return text(value, path, report)
         if len(value) > longest or not compiled.fullmatch(value):
@@ -112,7 +112,7 @@ def matching(pattern: str, longest: int, remedy: str) -> Shape:
 def one_of(*choices: str) -> Shape:
     """An empty string is left out, as the API server takes it to mean the default."""
 
-    def check(value: Any, path: FieldPath, report: Report) -> Any:
+    def check(value: Any, path: FieldPath, report: Problems) -> Any:
         if value != "" and value not in choices:
             report.wrong(path, value, f"use {', '.join(choices[:-1])} or {choices[-1]}")
         return None if value == "" else value
@@ -123,7 +123,7 @@ def one_of(*choices: str) -> Shape:
 _TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?(Z|[-+]\d\d:\d\d)")
 
 
-def timestamp(value: Any, path: FieldPath, report: Report) -> Any:
+def timestamp(value: Any, path: FieldPath, report: Problems) -> Any:
     try:
         if isinstance(value, str) and _TIMESTAMP.fullmatch(value) and datetime.fromisoformat(value):
             return value
@@ -134,7 +134,7 @@ def timestamp(value: Any, path: FieldPath, report: Report) -> Any:
 
 
 def list_of(shape: Shape) -> Shape:
-    def check(value: Any, path: FieldPath, report: Report) -> Any:
+    def check(value: Any, path: FieldPath, report: Problems) -> Any:
         if not isinstance(value, list):
             report.wrong(path, value, "it must be a list, so start each item with `- `")
             return value
@@ -144,7 +144,7 @@ def list_of(shape: Shape) -> Shape:
 
 
 def map_of(shape: Shape) -> Shape:
-    def check(value: Any, path: FieldPath, report: Report) -> Any:
+    def check(value: Any, path: FieldPath, report: Problems) -> Any:
         if not _is_map(value, path, report):
             return value
         return {key: shape(item, (*path, key), report) for key, item in value.items() if item is not None}
@@ -166,7 +166,7 @@ def record(
     """
     known = (*fields, *(others or ()))
 
-    def check(value: Any, path: FieldPath, report: Report) -> Any:
+    def check(value: Any, path: FieldPath, report: Problems) -> Any:
         if not _is_map(value, path, report):
             return value
         clean = {}
@@ -185,7 +185,7 @@ def record(
 
 
 def _check_unknown(
-    key: str, known: tuple[str, ...], misplaced: Mapping[str, str], path: FieldPath, report: Report
+    key: str, known: tuple[str, ...], misplaced: Mapping[str, str], path: FieldPath, report: Problems
 ) -> str | None:
     """Reports a field that looks like a mistake, and returns the one that was meant."""
     if home := "metadata.annotations or metadata.labels" if "/" in key else misplaced.get(key):
@@ -198,7 +198,7 @@ def _check_unknown(
     return None
 
 
-def _is_map(value: Any, path: FieldPath, report: Report) -> bool:
+def _is_map(value: Any, path: FieldPath, report: Problems) -> bool:
     if not isinstance(value, dict):
         report.wrong(path, value, "it must be a map, so write `key: value` lines indented under it")
     return isinstance(value, dict)

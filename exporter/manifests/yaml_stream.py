@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
+from exporter.manifests.positions import MAX_DEPTH, TOO_DEEP, Layout, ParsedDocument, ParseError, Step
 from exporter.manifests.scalars import key_text, resolve_plain, resolve_tagged, whole_if_integral
-from exporter.manifests.source import MAX_DEPTH, TOO_DEEP, Document, Layout, ParseError, Step
 
 MAX_ALIASED_VALUES = 1_000_000
 _CHARACTERS_PER_VALUE = 64  # Long text counts as several values.
@@ -38,7 +38,7 @@ class _Anchored:
     height: int
 
 
-def parse_yaml(text: str) -> list[Document]:
+def parse_yaml(text: str) -> list[ParsedDocument]:
     """Every document that is not empty."""
     parser = None
     try:
@@ -64,7 +64,7 @@ def parse_yaml(text: str) -> list[Document]:
 
 class _Builder:
     def __init__(self) -> None:
-        self.documents: list[Document] = []
+        self.documents: list[ParsedDocument] = []
         self.stack: list[_Open] = []
         self.anchors: dict[str, _Anchored] = {}
         self.layouts: dict[int, Layout] = {}
@@ -72,7 +72,7 @@ class _Builder:
         self.size = 0
         self.aliased = 0
 
-    def build(self, parser: Any) -> list[Document]:
+    def build(self, parser: Any) -> list[ParsedDocument]:
         while (event := parser.get_event()) is not None:
             kind = type(event)
             if kind is yaml.ScalarEvent:
@@ -145,7 +145,7 @@ class _Builder:
     def add(self, value: Any, line: int, merges: bool = False) -> None:
         if not self.stack:
             if value is not None:
-                self.documents.append(Document(_stored(value), line, self.layouts, self.repeats))
+                self.documents.append(ParsedDocument(_stored(value), line, self.layouts, self.repeats))
             return
         parent = self.stack[-1]
         if type(parent.value) is list:

@@ -7,7 +7,7 @@ A loser is broken: it keeps what it had, which can in turn defeat a newcomer.
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from exporter.routes.claims import Claim
+from exporter.model.claims import Claim
 
 Part = Sequence[Claim]  # granted whole or not at all, and known by its first claim
 
@@ -52,7 +52,7 @@ class Ledger:
 
 
 @dataclass
-class Outcome:
+class Settlement:
     ledger: Ledger
     losers: dict[str, Clash]
     denied: dict[str, dict[Claim, Clash]] = field(default_factory=dict)  # the parts that a winner did not get
@@ -66,7 +66,7 @@ class Incumbents:
 
 def settle(
     bids: Sequence[Bid], incumbents: Incumbents, broken: Collection[str], elsewhere: Ledger | None = None
-) -> Outcome:
+) -> Settlement:
     """`bids` come the oldest first. `elsewhere` holds other clusters' claims, which stop only newcomers."""
     known_losers: dict[str, Clash] = {}
     while True:
@@ -82,12 +82,12 @@ def _round(
     broken: Collection[str],
     elsewhere: Ledger,
     known_losers: Mapping[str, Clash],
-) -> tuple[Outcome, dict[str, Clash]]:
+) -> tuple[Settlement, dict[str, Clash]]:
     """Also returns the losers that this round has treated wrongly, so that it must be run again."""
     ledger = Ledger((each, claim) for each in sorted({*broken, *known_losers}) for claim in incumbents.if_broken(each))
     bids = [bid for bid in bids if bid.owner not in known_losers]
     kept = _seat_incumbents(bids, incumbents.claims, ledger)
-    outcome, upset = Outcome(ledger, dict(known_losers)), {}
+    outcome, upset = Settlement(ledger, dict(known_losers)), {}
     for bid in bids:
         clashes = {
             claim: clash

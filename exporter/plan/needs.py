@@ -4,17 +4,17 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from exporter.plan import annotations
-from exporter.plan.balancers.backends import backend_mode
-from exporter.plan.balancers.classes import choose, claimable
-from exporter.plan.balancers.config_maps import target_of
-from exporter.plan.balancers.ingresses import backends_of, parse_default_backend
-from exporter.plan.findings import Broken
-from exporter.plan.objects import ConfigMap, Ingress, Snapshot
-from exporter.plan.published import Published
-from exporter.routes.keys import parse_key
-from exporter.routes.model import Route, UnreadableDocument, decode
-from exporter.settings import Balancer, Settings
+from exporter.model import annotations
+from exporter.model.balancer_keys import parse_key
+from exporter.model.findings import Broken
+from exporter.model.objects import ConfigMap, Ingress, Snapshot
+from exporter.model.published import Published
+from exporter.model.routes import Route, UnreadableDocument, decode
+from exporter.model.settings import Balancer, Settings
+from exporter.sources.backends import backend_mode
+from exporter.sources.classes import choose, claimable
+from exporter.sources.config_map import target_of
+from exporter.sources.ingress import backends_of, parse_default_backend
 
 
 @dataclass(frozen=True)

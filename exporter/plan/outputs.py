@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from exporter.plan.keys import is_service_key
+from exporter.model.fields import UNASSIGNED
+from exporter.model.keys import is_service_key
 from exporter.plan.result import Plan, ServedRoute
-from exporter.routes.fields import UNASSIGNED
 
 
 def stack_outputs(plan: Plan, datacenter: str) -> dict[str, Any]:

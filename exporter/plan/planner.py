@@ -4,22 +4,22 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from exporter.plan import takeover
-from exporter.plan.balancers.context import Context
-from exporter.plan.balancers.planner import Balancing, plan_balancers
-from exporter.plan.catalog import plan_catalog
-from exporter.plan.exports import plan_exports
-from exporter.plan.findings import Finding, Findings
-from exporter.plan.guards import Guards, approval_command
-from exporter.plan.keys import belongs_to_cluster, cluster_owner, node_list_key, size_problem
-from exporter.plan.losses import count_deletions, count_objects, emptied_lists
-from exporter.plan.marker import Marker, markers
-from exporter.plan.nodes import plan_node_list, pretending_nodes
-from exporter.plan.objects import Snapshot
-from exporter.plan.published import Entry, Instance, Published, StackState, owned
+from exporter.model.balancer_keys import balancer_prefix, parse_key
+from exporter.model.findings import Finding, Findings
+from exporter.model.keys import belongs_to_cluster, cluster_owner, node_list_key, size_problem
+from exporter.model.objects import Snapshot
+from exporter.model.published import Entry, Instance, Published, StackState, owned
+from exporter.model.settings import Settings
+from exporter.plan.guards.losses import count_deletions, count_objects, emptied_lists
+from exporter.plan.guards.marker import Marker, markers
+from exporter.plan.guards.verdicts import Guards, approval_command
+from exporter.plan.records import takeover
+from exporter.plan.records.catalog import plan_catalog
+from exporter.plan.records.exports import plan_exports
+from exporter.plan.records.nodes import plan_node_list, pretending_nodes
 from exporter.plan.result import Change, Plan, Verdict
-from exporter.routes.keys import balancer_prefix, parse_key
-from exporter.settings import Settings
+from exporter.plan.routing.balancing import Balancing, plan_balancers
+from exporter.plan.routing.context import Context
 
 _UNKNOWN_OWNER = "flags/"
 

@@ -6,11 +6,11 @@ from datetime import datetime
 from functools import cached_property
 from typing import Literal
 
-from exporter.plan.findings import Finding
-from exporter.plan.objects import ConfigMap, Ingress, Service
-from exporter.plan.published import Entry, Instance
-from exporter.routes.model import Route
-from exporter.settings import Settings
+from exporter.model.findings import Finding
+from exporter.model.objects import ConfigMap, Ingress, Service
+from exporter.model.published import Entry, Instance
+from exporter.model.routes import Route
+from exporter.model.settings import Settings
 
 Action = Literal["create", "update", "delete"]
 

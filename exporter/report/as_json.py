@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from exporter.pipeline import Run
 from exporter.plan.outputs import stack_outputs
 from exporter.plan.result import Change
 from exporter.report.effects import traffic_effects
 from exporter.report.summary import verdict_line
-from exporter.run import Run
 
 
 def plan_json(run: Run) -> dict[str, Any]:

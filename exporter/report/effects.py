@@ -4,11 +4,11 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from exporter.plan.keys import is_service_key, marker_key, node_list_key
-from exporter.plan.published import json_object
+from exporter.model.balancer_keys import parse_key
+from exporter.model.keys import is_service_key, marker_key, node_list_key
+from exporter.model.published import json_object
 from exporter.plan.result import Change, Plan
 from exporter.report.differences import differences
-from exporter.routes.keys import parse_key
 
 # A sentence for when it appears, and one for when it goes.
 Facts = dict[tuple[str, str], None]

@@ -3,21 +3,21 @@
 from collections.abc import Iterator
 
 from exporter.errors import ExporterError
-from exporter.plan import annotations
-from exporter.plan.balancers.classes import Claimable, choose
-from exporter.plan.balancers.groups import exclusion
-from exporter.plan.keys import belongs_to_cluster, is_service_key, owner_flags
-from exporter.plan.objects import ConfigMap, Node, Service
-from exporter.plan.published import json_object
+from exporter.model import annotations
+from exporter.model.balancer_keys import group_key, parse_key
+from exporter.model.claims import socket_text
+from exporter.model.fields import UNASSIGNED, UNASSIGNED_TEXT
+from exporter.model.keys import belongs_to_cluster, is_service_key, owner_flags
+from exporter.model.objects import ConfigMap, Node, Service
+from exporter.model.published import json_object
+from exporter.model.routes import Backend
+from exporter.model.selectors import parse_selector
+from exporter.model.settings import suggestion
+from exporter.pipeline import Run
 from exporter.plan.result import Plan, ServedRoute
-from exporter.plan.selectors import parse_selector
+from exporter.plan.routing.groups import exclusion
 from exporter.report.table import Line
-from exporter.routes.claims import socket_text
-from exporter.routes.fields import UNASSIGNED, UNASSIGNED_TEXT
-from exporter.routes.keys import group_key, parse_key
-from exporter.routes.model import Backend
-from exporter.run import Run
-from exporter.settings import suggestion
+from exporter.sources.classes import Claimable, choose
 
 _KINDS = {
     **dict.fromkeys(("service", "services", "svc"), "Service"),

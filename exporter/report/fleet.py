@@ -4,12 +4,12 @@ import json
 from collections.abc import Mapping, Sequence
 
 from exporter.errors import ExporterError
+from exporter.pipeline import Run
 from exporter.report.as_json import plan_json
 from exporter.report.markdown import MAX_BYTES, code, plan_markdown
 from exporter.report.summary import has_changes, verdict_line
 from exporter.report.table import print_lines, print_table
 from exporter.report.text import counted
-from exporter.run import Run
 
 Results = Mapping[str, Run | ExporterError]
 

@@ -4,14 +4,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from exporter.plan.findings import Finding
-from exporter.plan.keys import owner_flags
+from exporter.model.findings import Finding
+from exporter.model.keys import owner_flags
+from exporter.pipeline import Run
 from exporter.plan.result import Change, Verdict
 from exporter.report.differences import differences, unseen_difference
 from exporter.report.effects import traffic_effects
 from exporter.report.summary import takeover_lines, verdict_line
 from exporter.report.text import counted, plain, shortened
-from exporter.run import Run
 
 # GitHub takes 65,536 characters. The rest is room for a workflow's own lines.
 MAX_BYTES = 60_000

@@ -2,9 +2,9 @@
 
 from collections import Counter
 
+from exporter.pipeline import Run
 from exporter.plan.result import Plan
 from exporter.report.text import counted
-from exporter.run import Run
 
 
 def has_changes(plan: Plan) -> bool:

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from rich.console import Console
 from rich.text import Text
 
+from exporter.model.fields import UNASSIGNED_TEXT
+from exporter.pipeline import Run
 from exporter.plan.result import Change
 from exporter.report.differences import differences, unseen_difference
 from exporter.report.effects import traffic_effects
 from exporter.report.summary import takeover_lines, verdict_line
 from exporter.report.text import plain, shortened
-from exporter.routes.fields import UNASSIGNED_TEXT
-from exporter.run import Run
 
 _COLOURS = {"create": "green", "update": "yellow", "delete": "red", "error": "red", "warning": "yellow"}
 _MOST_FIELDS = 20

@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from exporter.plan import catalog
-from exporter.plan.balancers.ingresses import parse_default_backend
-from exporter.plan.keys import marker_key, node_list_key
+from exporter.model.balancer_keys import balancer_prefix
+from exporter.model.keys import marker_key, node_list_key
+from exporter.model.settings import Settings
 from exporter.plan.needs import listed_kinds
-from exporter.routes.keys import balancer_prefix
-from exporter.settings import Settings
+from exporter.plan.records import catalog
+from exporter.sources.ingress import parse_default_backend
 
 Manifest = dict[str, Any]
 Rule = dict[str, list[str]]

@@ -9,8 +9,8 @@ from typing import Any
 
 from exporter.errors import ExporterError
 from exporter.manifests.read import read_manifests
+from exporter.model.settings import parse_settings, suggestion
 from exporter.scaffold.container_env import Environment, Unknown, environment_of
-from exporter.settings import parse_settings, suggestion
 
 _WORKLOADS = ("Deployment", "DaemonSet", "StatefulSet")
 _TRUE = ("1", "t", "T", "TRUE", "true", "True")

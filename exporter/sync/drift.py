@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from exporter.cluster.read import connect
 from exporter.config.load import Config
 from exporter.consul.client import ConsulClient
 from exporter.declare.names import manifest_name
-from exporter.plan import catalog
+from exporter.kube.snapshots import connect
+from exporter.plan.records import catalog
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def observe(config: Config) -> Observed:
 def _revisions(config: Config) -> dict[str, tuple[Any, Any]]:
     if not (manifests := config.agent_manifests()):
         return {}
-    from exporter.cluster.api import Place
+    from exporter.kube.api import Place
 
     api = connect(config)
     places = {manifest_name(m): Place(m["kind"], m["metadata"]["namespace"], m["metadata"]["name"]) for m in manifests}

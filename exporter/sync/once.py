@@ -9,10 +9,10 @@ from types import FrameType
 
 from exporter.errors import ExporterError
 from exporter.report.text import counted
+from exporter.sync.converge import apply, guard_texts, log_findings, survey_again, take_survey
 from exporter.sync.engine import Engine, Supervision
 from exporter.sync.metrics import Metrics, write_metrics
-from exporter.sync.run import apply, guard_texts, log_findings, survey_again, take_survey
-from exporter.sync.stack import StackChoice, choose_stack
+from exporter.sync.selection import StackChoice, choose_stack
 
 log = logging.getLogger(__name__)
 

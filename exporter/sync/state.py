@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from exporter.declare.holdings import with_holdings
 from exporter.errors import ExporterError
-from exporter.plan.published import StackState
+from exporter.model.published import StackState
 from exporter.sync.engine import Engine, StackMissing
 
 ROOT_TYPE = "pulumi:pulumi:Stack"

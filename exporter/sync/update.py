@@ -21,7 +21,7 @@ from exporter.declare.stack import declare
 from exporter.errors import ExporterError
 from exporter.plan.result import Plan
 from exporter.sync.engine import Engine, UpdateFailed
-from exporter.sync.stack import StackChoice
+from exporter.sync.selection import StackChoice
 from exporter.sync.state import Address
 from exporter.sync.work import Work
 

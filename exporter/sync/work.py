@@ -7,10 +7,10 @@ from typing import Any, Literal
 
 from exporter.config.load import PROVIDER_KEYS, Config
 from exporter.declare import names
-from exporter.plan import catalog
-from exporter.plan.keys import marker_key, resource_name
+from exporter.model.keys import marker_key, resource_name
+from exporter.model.published import Entry, Instance, Published
 from exporter.plan.outputs import stack_outputs
-from exporter.plan.published import Entry, Instance, Published
+from exporter.plan.records import catalog
 from exporter.plan.result import Plan
 from exporter.sync.drift import Observed, revision
 from exporter.sync.state import PROVIDERS, Address, Resource, State

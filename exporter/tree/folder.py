@@ -12,8 +12,8 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 
 from exporter.errors import ExporterError
-from exporter.plan.published import Entry, Published
-from exporter.settings import Settings
+from exporter.model.published import Entry, Published
+from exporter.model.settings import Settings
 from exporter.tree.layout import IMPORT_FILE
 
 INDEX_FILE = ".service-exporter.json"

@@ -9,11 +9,11 @@ from urllib.parse import quote
 
 import yaml
 
-from exporter.balancer.files import RenderOptions, render_balancer
-from exporter.plan.keys import belongs_to_cluster
-from exporter.plan.published import Entry
-from exporter.run import Run
-from exporter.tree.validation import validate
+from exporter.model.keys import belongs_to_cluster
+from exporter.model.published import Entry
+from exporter.pipeline import Run
+from exporter.targets.haproxy.rendering import RenderOptions, render_balancer
+from exporter.tree.checking import validate
 
 IMPORT_FILE = "consul-import.json"
 _LONGEST_NAME = 150

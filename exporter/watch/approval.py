@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from exporter.config.load import Config
 from exporter.consul.client import KeyValue
-from exporter.plan.keys import watch_approval_key
+from exporter.model.keys import watch_approval_key
+from exporter.model.settings import Settings
 from exporter.plan.result import Plan
-from exporter.settings import Settings
 
 _PLANNERS_COMMAND = re.compile(r"EXPORTER_APPROVE=([-a-z0-9,]+) pulumi up.*$")
 

@@ -6,12 +6,12 @@ import threading
 from collections.abc import Callable
 from datetime import UTC, datetime
 
-from exporter.cluster.api import RESOURCES, ApiError, Json, KubeApi, Place
 from exporter.errors import ExporterError
-from exporter.plan.findings import Finding
-from exporter.plan.objects import FIELD_MANAGER, ClusterObject, Namespaced
+from exporter.kube.api import RESOURCES, ApiError, Json, KubeApi, Place
+from exporter.model.findings import Finding
+from exporter.model.objects import FIELD_MANAGER, ClusterObject, Namespaced
+from exporter.pipeline import Run
 from exporter.report.text import plain, shortened
-from exporter.run import Run
 
 log = logging.getLogger(__name__)
 

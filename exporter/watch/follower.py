@@ -8,9 +8,9 @@ from collections.abc import Callable
 from exporter.consul.client import ConsulClient
 from exporter.consul.connection import ConsulConnection
 from exporter.errors import ExporterError
-from exporter.plan import catalog
-from exporter.plan.keys import belongs_to_cluster, leader_key, marker_key
-from exporter.settings import Settings
+from exporter.model.keys import belongs_to_cluster, leader_key, marker_key
+from exporter.model.settings import Settings
+from exporter.plan.records import catalog
 from exporter.watch.approval import approval_key
 from exporter.watch.pacing import Backoff
 

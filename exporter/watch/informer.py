@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable, Iterator
 
 import urllib3
 
-from exporter.cluster.api import ApiError, Json, KubeApi
-from exporter.cluster.live import Query, to_object
 from exporter.errors import ExporterError
-from exporter.plan.objects import ClusterObject
+from exporter.kube.api import ApiError, Json, KubeApi
+from exporter.kube.live import Query, to_object
+from exporter.model.objects import ClusterObject
 from exporter.watch.pacing import Backoff
 
 log = logging.getLogger(__name__)

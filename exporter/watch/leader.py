@@ -17,10 +17,10 @@ from dataclasses import replace
 from exporter.consul.client import ConsulClient
 from exporter.consul.connection import ConsulConnection
 from exporter.errors import ExporterError
-from exporter.plan.keys import watch_lock_key
-from exporter.settings import Settings
+from exporter.model.keys import watch_lock_key
+from exporter.model.settings import Settings
 from exporter.sync.engine import Supervision
-from exporter.watch.record import EngineRun, Record, parse_record
+from exporter.watch.handover import EngineRun, Handover, parse_record
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class Leadership(Supervision):
         self._writing = threading.RLock()
         self._thread = threading.Thread(target=self._run, name="leadership", daemon=True)
         self.candidate = False  # set by the main loop, and cleared only between updates
-        self.record = Record()
+        self.record = Handover()
         self.term = 0  # counts the times that this replica was elected
 
     def start(self) -> None:
@@ -72,7 +72,7 @@ class Leadership(Supervision):
         is_silent = time.monotonic() - self._answered > TTL_SECONDS
         return self._failure or ("Consul is not answering" if is_silent else None)
 
-    def save(self, record: Record) -> None:
+    def save(self, record: Handover) -> None:
         """Consul takes the write only from the session that holds the lock."""
         with self._writing:
             if not (self.is_leader and self._put("acquire", record)):
@@ -143,7 +143,7 @@ class Leadership(Supervision):
         body |= {"TTL": f"{TTL_SECONDS}s", "LockDelay": f"{LOCK_DELAY_SECONDS}s", "Behavior": "release"}
         return str(self._client.call("PUT", "session/create", body=body)["ID"])
 
-    def _put(self, action: str, record: Record) -> bool:
+    def _put(self, action: str, record: Handover) -> bool:
         if not (session := self._session):
             return False
         return bool(self._client.call("PUT", f"kv/{self._key}", {action: session}, record.document(self._holder)))

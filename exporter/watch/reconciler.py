@@ -8,24 +8,24 @@ from dataclasses import replace
 from datetime import datetime
 
 from exporter.consul.client import ConsulClient
-from exporter.consul.published import read_published
+from exporter.consul.reading import read_published
 from exporter.errors import ExporterError
-from exporter.plan.keys import belongs_to_cluster
-from exporter.plan.published import Entry, Published
+from exporter.model.keys import belongs_to_cluster
+from exporter.model.published import Entry, Published
+from exporter.pipeline import plan_snapshot
 from exporter.plan.result import Plan
 from exporter.report.text import plain
-from exporter.run import plan_snapshot
+from exporter.sync.converge import Survey, apply, compare, guard_texts
 from exporter.sync.drift import observe
 from exporter.sync.engine import Engine, StackLocked
-from exporter.sync.run import Survey, apply, compare, guard_texts
-from exporter.sync.stack import StackChoice, choose_stack, is_same_config
+from exporter.sync.selection import StackChoice, choose_stack, is_same_config
 from exporter.sync.state import State, read_state
 from exporter.watch.approval import approval_key, with_approval_commands, with_approvals
+from exporter.watch.caches import ApiSource, FileSource
 from exporter.watch.events import Reporter
+from exporter.watch.handover import Handover
+from exporter.watch.health import WatchMetrics
 from exporter.watch.leader import Leadership
-from exporter.watch.record import Record
-from exporter.watch.source import ApiSource, FileSource
-from exporter.watch.status import WatchMetrics
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +87,7 @@ class Reconciler:
             client.call("DELETE", f"kv/{approval.key}", {"cas": str(approval.modify_index)})
         return True
 
-    def _record(self, earlier: Record, survey: Survey, plan: Plan) -> None:
+    def _record(self, earlier: Handover, survey: Survey, plan: Plan) -> None:
         now = self._leadership.record
         record = replace(
             earlier.after(plan, survey.run.inputs.published, time.time(), self._window), engines=now.engines

@@ -8,8 +8,8 @@ import sys
 import pytest
 import yaml
 
-from exporter.cluster.api import KubeApi, Place
 from exporter.config.load import KubeTarget
+from exporter.kube.api import KubeApi, Place
 from tests.builders import load_balancer
 from tests.e2e.helpers import EDGE, NODES
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import dns.message
 import dns.query
 
-from exporter.plan.keys import owner_flags
+from exporter.model.keys import owner_flags
 from tests.builders import PREFIX, key_of, node, service
 from tests.e2e.helpers import NODES, digest_in, plan, planned_changes, previewed_changes
 from tests.history import History, check_step

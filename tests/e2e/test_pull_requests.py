@@ -5,7 +5,7 @@ import subprocess
 
 import yaml
 
-from exporter.routes.fields import UNASSIGNED_TEXT
+from exporter.model.fields import UNASSIGNED_TEXT
 from tests.builders import PREFIX, ingress, key_of, load_balancer, service
 from tests.e2e.helpers import EDGE, NODES, plan, planned_changes, previewed_changes
 

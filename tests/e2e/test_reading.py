@@ -5,11 +5,11 @@ import sys
 import pytest
 import yaml
 
-from exporter.cluster import api
 from exporter.config.load import config_from
 from exporter.errors import ExporterError
-from exporter.plan.published import Published
-from exporter.run import read_and_plan
+from exporter.kube import api
+from exporter.model.published import Published
+from exporter.pipeline import read_and_plan
 from tests.builders import endpoint_slice, ingress, key_of, load_balancer, messages, pod, service
 from tests.e2e.helpers import EDGE, NODES
 from tests.sandbox import FaultProxy

@@ -8,7 +8,7 @@ import yaml
 
 from exporter.errors import ExporterError
 from exporter.manifests.documents import load_documents
-from exporter.manifests.model import API_VERSIONS, Manifest
+from exporter.manifests.manifest import API_VERSIONS, Manifest
 from exporter.manifests.overlay import LAST_APPLIED, UNASSIGNED, apply_overlay
 from exporter.manifests.read import read_manifests
 from tests.manifests.samples import port, read, service

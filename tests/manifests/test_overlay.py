@@ -1,6 +1,6 @@
 """The parts of the overlay that kubectl cannot show. The rest is in test_against_kubectl.py."""
 
-from exporter.manifests.model import Manifest
+from exporter.manifests.manifest import Manifest
 from exporter.manifests.overlay import LAST_APPLIED, UNASSIGNED, apply_overlay
 from tests.manifests.samples import port, problems, read, service
 

@@ -13,9 +13,9 @@ from exporter.errors import ExporterError
 from exporter.manifests import text as text_module
 from exporter.manifests.check import MAX_PROBLEMS
 from exporter.manifests.documents import load_documents
-from exporter.manifests.model import Manifest
+from exporter.manifests.manifest import Manifest
 from exporter.manifests.overlay import apply_overlay
-from exporter.manifests.source import MAX_DEPTH
+from exporter.manifests.positions import MAX_DEPTH
 from tests.manifests.samples import WEB, problems, read, service
 
 NODE = "apiVersion: v1\nkind: Node\nmetadata:\n  name: w1\n"

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from exporter.plan.published import Entry, StackState
+from exporter.model.published import Entry, StackState
 from tests.builders import PREFIX, changes, key_of, load_balancer, messages, node, plan_for, published_by, service
 
 NODES = f"{PREFIX}/nodes/prod"

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from exporter.plan.published import Entry
+from exporter.model.published import Entry
 from tests.builders import PREFIX, changes, key_of, messages, node, plan_for, published_by, service
 
 A, B = key_of("shop-a"), key_of("shop-b")

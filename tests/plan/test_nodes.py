@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 
-from exporter.plan.selectors import parse_selector
+from exporter.model.selectors import parse_selector
 from tests.builders import NOW, PREFIX, messages, node, plan_for
 
 LABELS = {"role": "edge", "example.net/zone": "a", "cores": "8", "blank": ""}

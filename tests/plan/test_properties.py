@@ -4,9 +4,9 @@ import random
 
 import pytest
 
+from exporter.model.claims import route_claims
+from exporter.model.routes import BalancerConfig, decode
 from exporter.plan.outputs import stack_outputs
-from exporter.routes.claims import route_claims
-from exporter.routes.model import BalancerConfig, decode
 from tests.builders import (
     PREFIX,
     config_map,

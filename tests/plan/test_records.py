@@ -5,9 +5,9 @@ import json
 import pytest
 
 from exporter.errors import ExporterError
-from exporter.plan import go_json
-from exporter.plan.keys import MAX_VALUE_BYTES, belongs_to_cluster, owner_flags, resource_name
-from exporter.plan.published import Published
+from exporter.model import go_json
+from exporter.model.keys import MAX_VALUE_BYTES, belongs_to_cluster, owner_flags, resource_name
+from exporter.model.published import Published
 from tests.builders import PREFIX, key_of, messages, plan_for, service
 
 WEB = key_of("shop-web")

@@ -2,8 +2,8 @@
 
 import pytest
 
+from exporter.model.routes import HealthCheck
 from exporter.plan.outputs import stack_outputs
-from exporter.routes.model import HealthCheck
 from tests.builders import PREFIX, changes, endpoint_slice, key_of, load_balancer, messages, node, plan_for, service
 from tests.plan.routing import NODES, exported, leases, members, only_backend, plan_edge, routes
 

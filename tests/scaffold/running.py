@@ -7,7 +7,7 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-from exporter.scaffold.source import dependency_pins
+from exporter.scaffold.pinning import dependency_pins
 from tests.sandbox import BIN, ROOT, Result, sandbox_env
 from tests.sandbox.processes import Child
 

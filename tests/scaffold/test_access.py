@@ -9,9 +9,9 @@ import yaml
 from exporter.config.load import load_config
 from exporter.consul.client import ConsulClient, ConsulDenied
 from exporter.consul.connection import resolve_consul
-from exporter.run import read_and_plan
+from exporter.model.settings import parse_settings
+from exporter.pipeline import read_and_plan
 from exporter.scaffold import access
-from exporter.settings import parse_settings
 from tests.builders import PREFIX, config_map, ingress, key_of, load_balancer, node, pod, service
 from tests.sandbox import ROOT, ConsulServer, Project
 

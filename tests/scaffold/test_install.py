@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from exporter.scaffold.source import source_from
+from exporter.scaffold.pinning import source_from
 from tests.builders import key_of, node, service
 from tests.sandbox import ROOT
 from tests.scaffold.running import commit_all, outside_env, run, venv_with_dependencies

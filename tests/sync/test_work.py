@@ -7,11 +7,11 @@ import pytest
 from exporter.config.load import config_from
 from exporter.declare import names
 from exporter.errors import ExporterError
-from exporter.plan.keys import resource_name
+from exporter.model.keys import resource_name
 from exporter.plan.outputs import stack_outputs
+from exporter.sync.converge import Survey, apply
 from exporter.sync.drift import Observed
 from exporter.sync.engine import errors_in
-from exporter.sync.run import Survey, apply
 from exporter.sync.state import Address, State, parse_state
 from exporter.sync.update import run_update
 from exporter.sync.work import MOST_TARGETS, Work, find_work

@@ -1,0 +1,208 @@
+"""The Kubernetes API as raw JSON: paged, with time-outs and bounded retries. A read is whole, or it raises."""
+
+import json
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+from urllib.parse import quote, urlencode
+
+import tenacity
+import urllib3
+from kubernetes.client.rest import RESTClientObject
+
+from exporter.config.load import KubeTarget
+from exporter.errors import ExporterError
+from exporter.kube.credentials import load_credentials
+
+Json = dict[str, Any]
+T = TypeVar("T")
+
+PAGE_SIZE = 500
+ATTEMPTS = 3
+THROTTLED_ATTEMPTS = 6
+LONGEST_RETRY_AFTER = 30
+CONNECT_SECONDS = 5
+
+# The group and version, and the name in paths and RBAC rules.
+RESOURCES = {
+    "Service": ("v1", "services"),
+    "Node": ("v1", "nodes"),
+    "Namespace": ("v1", "namespaces"),
+    "ConfigMap": ("v1", "configmaps"),
+    "Pod": ("v1", "pods"),
+    "Event": ("v1", "events"),
+    "Ingress": ("networking.k8s.io/v1", "ingresses"),
+    "DaemonSet": ("apps/v1", "daemonsets"),
+    "EndpointSlice": ("discovery.k8s.io/v1", "endpointslices"),
+}
+
+
+class ApiError(ExporterError):
+    def __init__(self, message: str, status: int = 0, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.status = status  # 0: no usable answer
+        self.retry_after = retry_after
+
+
+@dataclass(frozen=True)
+class Place:
+    """A collection, an object or its subresource."""
+
+    kind: str
+    namespace: str = ""
+    name: str = ""
+    subresource: str = ""
+
+    @property
+    def path(self) -> str:
+        version, plural = RESOURCES[self.kind]
+        scope = ["namespaces", self.namespace] if self.namespace else []
+        parts = [quote(part, safe="") for part in (*scope, plural, self.name, self.subresource) if part]
+        return "/".join(["/api" if version == "v1" else "/apis", version, *parts])
+
+    def permission(self, verb: str) -> str:
+        resource = "/".join(filter(None, [RESOURCES[self.kind][1], self.subresource]))
+        return f"{verb} on {resource} {f'in the namespace {self.namespace}' if self.namespace else 'cluster-wide'}"
+
+
+@dataclass(frozen=True)
+class Listing(Generic[T]):
+    items: list[T]
+    resource_version: str
+
+
+class KubeApi:
+    def __init__(self, target: KubeTarget, base: Path = Path(), timeout: float = 20) -> None:
+        self._configuration = load_credentials(target, base)
+        self._timeout = timeout
+        self._credentials_lock = threading.Lock()
+        self.host: str = self._configuration.host.rstrip("/")
+        self._pool: urllib3.PoolManager = RESTClientObject(self._configuration).pool_manager
+
+    def list(self, place: Place, convert: Callable[[Json], T], query: Mapping[str, str] | None = None) -> Listing[T]:
+        """Converts page by page, so that the raw objects are never all in memory."""
+        for _ in range(ATTEMPTS - 1):
+            try:
+                return self._list(place, convert, query or {})
+            except ApiError as error:
+                # The continue token has expired, and the pages so far are of an older cluster.
+                if error.status != 410:
+                    raise
+        return self._list(place, convert, query or {})
+
+    def get(self, place: Place) -> Json | None:
+        try:
+            return self.call("get", place)
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    def call(self, verb: str, place: Place, query: Mapping[str, str] | None = None, body: Json | None = None) -> Json:
+        """`verb` is RBAC's: list, get, create, or patch, which is a server-side apply."""
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(_is_passing), stop=_out_of_attempts, wait=_pause, reraise=True
+        )
+        return retrying(self._call, verb, place, query, body)
+
+    def open(
+        self,
+        verb: str,
+        place: Place,
+        query: Mapping[str, str] | None = None,
+        body: Json | None = None,
+        stream_seconds: float | None = None,
+    ) -> urllib3.BaseHTTPResponse:
+        """One attempt. With `stream_seconds` the body is left unread, and may be silent for that long."""
+        method = {"patch": "PATCH", "create": "POST"}.get(verb, "GET")
+        headers = {"Accept": "application/json", "User-Agent": "service-exporter"}
+        headers["Content-Type"] = "application/apply-patch+yaml" if verb == "patch" else "application/json"
+        if stream_seconds is None:
+            headers["Accept-Encoding"] = "gzip"
+        with self._credentials_lock:
+            headers |= {each["key"]: each["value"] for each in self._configuration.auth_settings().values()}
+        try:
+            response = self._pool.request(
+                method,
+                f"{self.host}{place.path}?{urlencode(query or {})}",
+                body=None if body is None else json.dumps(body),
+                headers=headers,
+                timeout=urllib3.Timeout(connect=CONNECT_SECONDS, read=stream_seconds or self._timeout),
+                retries=False,
+                preload_content=stream_seconds is None,
+            )
+            if response.status >= 300:
+                raise self._refusal(response, method, verb, place)
+        except urllib3.exceptions.HTTPError as error:
+            raise ApiError(
+                f"the API server {self.host} did not answer {method} {place.path}: {error.__cause__ or error}. "
+                "Check that it is up and that the kubeconfig points at it, then run again."
+            ) from None
+        return response
+
+    def _call(self, verb: str, place: Place, query: Mapping[str, str] | None, body: Json | None) -> Json:
+        try:
+            answer = json.loads(self.open(verb, place, query, body).data)
+        except ValueError:
+            answer = None
+        if not isinstance(answer, dict) or answer.get("kind") != place.kind + ("List" if verb == "list" else ""):
+            raise ApiError(
+                f"the API server {self.host} answered {verb} {place.path} with something else, or cut it short. "
+                "Check the kubeconfig's server and any proxy before it, then run again."
+            )
+        return answer
+
+    def _list(self, place: Place, convert: Callable[[Json], T], query: Mapping[str, str]) -> Listing[T]:
+        types = {"apiVersion": RESOURCES[place.kind][0], "kind": place.kind}
+        items: list[T] = []
+        tokens = [""]
+        while True:
+            paging = {"limit": str(PAGE_SIZE)} | ({"continue": tokens[-1]} if tokens[-1] else {})
+            page = self.call("list", place, {**query, **paging})
+            items += [convert(item | types) for item in page.pop("items", None) or []]
+            metadata = page.get("metadata") or {}
+            if not metadata.get("continue"):
+                return Listing(items, metadata.get("resourceVersion", ""))
+            if metadata["continue"] in tokens:
+                raise ApiError(f"the API server {self.host} repeats a page of {place.path}; check any proxy before it")
+            tokens.append(metadata["continue"])
+
+    def _refusal(self, response: urllib3.BaseHTTPResponse, method: str, verb: str, place: Place) -> ApiError:
+        try:
+            detail = str(json.loads(response.data)["message"])
+        except (ValueError, KeyError, TypeError):
+            detail = response.reason or ""
+        remedy = {
+            401: "Renew the kubeconfig's credentials.",
+            403: f"Grant {place.permission(verb)}.",
+            404: "Check the kubeconfig's server.",
+            429: "It is overloaded; run again later.",
+        }.get(response.status, "Check the API server's health, then run again.")
+        wait = response.headers.get("Retry-After", "")
+        return ApiError(
+            f"the API server {self.host} answered {method} {place.path} with {response.status} "
+            f"({' '.join(detail.split())[:300]}). {remedy}",
+            response.status,
+            min(int(wait), LONGEST_RETRY_AFTER) if wait.isdecimal() else None,
+        )
+
+
+def _is_passing(error: BaseException) -> bool:
+    return isinstance(error, ApiError) and (error.status in (0, 429) or error.status >= 500)
+
+
+def _last_error(state: tenacity.RetryCallState) -> ApiError:
+    error = state.outcome.exception() if state.outcome else None
+    assert isinstance(error, ApiError)
+    return error
+
+
+def _out_of_attempts(state: tenacity.RetryCallState) -> bool:
+    return state.attempt_number >= (THROTTLED_ATTEMPTS if _last_error(state).status == 429 else ATTEMPTS)
+
+
+def _pause(state: tenacity.RetryCallState) -> float:
+    asked = _last_error(state).retry_after
+    return 0.25 * 2.0**state.attempt_number if asked is None else asked

@@ -1,0 +1,104 @@
+"""Reads from a cluster's API what the settings call for, and no more."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+from exporter.kube.api import ApiError, Json, KubeApi, Listing, Place
+from exporter.model.decode import decode
+from exporter.model.objects import ClusterObject, Snapshot
+from exporter.model.published import Published
+from exporter.model.settings import Settings
+from exporter.plan.needs import backend_needs, listed_kinds, outside_services
+
+T = TypeVar("T")
+Query = tuple[Place, dict[str, str]]
+
+PARALLEL_REQUESTS = 4
+_NAMES_IN_A_QUERY = 50
+_SERVICE_NAME = re.compile(r"[a-z0-9][-a-z0-9]{0,62}/[a-z0-9][-a-z0-9]{0,62}")
+
+
+def to_object(body: Json) -> ClusterObject:
+    return decode(body["kind"], body)
+
+
+def collections(settings: Settings) -> list[Query]:
+    """What is listed whole."""
+    return [
+        (Place(kind, namespace), {"labelSelector": settings.config_map_label} if kind == "ConfigMap" else {})
+        for kind in listed_kinds(settings)
+        for namespace in (dict.fromkeys(settings.namespaces) if kind != "Node" else ()) or ("",)
+    ]
+
+
+def list_all(api: KubeApi, queries: Sequence[Query], convert: Callable[[Json], T]) -> list[Listing[T]]:
+    return _in_parallel(partial(api.list, place, convert, query) for place, query in queries)
+
+
+def list_objects(api: KubeApi, queries: Sequence[Query]) -> list[ClusterObject]:
+    return [each for listing in list_all(api, queries, to_object) for each in listing.items]
+
+
+def cluster_uid(api: KubeApi) -> str | None:
+    """None if we may not read it. The planner decides whether that matters."""
+    found, _ = _get_if_allowed(api, Place("Namespace", name="kube-system"))
+    return found["metadata"]["uid"] if found else None
+
+
+def with_backends(
+    api: KubeApi,
+    settings: Settings,
+    snapshot: Snapshot,
+    published: Published,
+    cache: Callable[[Sequence[Query]], list[ClusterObject]] | None = None,
+) -> Snapshot:
+    """Adds what the listed objects point to: Services in other namespaces, EndpointSlices and Pods."""
+    names = sorted(filter(_SERVICE_NAME.fullmatch, outside_services(settings, snapshot) - snapshot.services.keys()))
+    answers = _in_parallel(partial(_get_if_allowed, api, Place("Service", *name.split("/"))) for name in names)
+    snapshot = replace(
+        snapshot,
+        objects=(*snapshot.objects, *(to_object(body) for body, _ in answers if body)),
+        forbidden=frozenset(f"Service/{name}" for name, (_, denied) in zip(names, answers, strict=True) if denied),
+    )
+    queries = backend_queries(settings, snapshot, published)
+    found = cache(queries) if cache else list_objects(api, queries)
+    known = {each.owner for each in snapshot.objects}
+    more = {each.owner: each for each in found if each.owner not in known}
+    return replace(snapshot, objects=(*snapshot.objects, *more.values())) if more else snapshot
+
+
+def backend_queries(settings: Settings, snapshot: Snapshot, published: Published) -> list[Query]:
+    needs = backend_needs(settings, snapshot, published)
+    by_namespace: dict[str, list[str]] = {}
+    for service in map(snapshot.services.__getitem__, sorted(needs.endpoints)):
+        by_namespace.setdefault(service.namespace, []).append(service.name)
+    selectors = [
+        ("EndpointSlice", namespace, f"kubernetes.io/service-name in ({','.join(names[at : at + _NAMES_IN_A_QUERY])})")
+        for namespace, names in by_namespace.items()
+        for at in range(0, len(names), _NAMES_IN_A_QUERY)
+    ]
+    for service in map(snapshot.services.__getitem__, sorted(needs.probes)):
+        selectors.append(("Pod", service.namespace, ",".join(map("=".join, sorted(service.selector.items())))))
+    return [(Place(kind, namespace), {"labelSelector": text}) for kind, namespace, text in dict.fromkeys(selectors)]
+
+
+def _get_if_allowed(api: KubeApi, place: Place) -> tuple[Json | None, bool]:
+    """The object, and whether it was refused."""
+    try:
+        return api.get(place), False
+    except ApiError as error:
+        if error.status != 403:
+            raise
+        return None, True
+
+
+def _in_parallel(calls: Iterable[Callable[[], T]]) -> list[T]:
+    pool = ThreadPoolExecutor(PARALLEL_REQUESTS)
+    try:
+        return [future.result() for future in [pool.submit(call) for call in calls]]
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,1 @@
+"""Kubernetes objects, routes, claims, keys and settings. Nothing here does I/O."""

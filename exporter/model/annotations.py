@@ -1,0 +1,153 @@
+"""The annotations that we read, parsed as kube-service-exporter parses them."""
+
+import difflib
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from exporter.model import go_json
+from exporter.model.findings import Broken, quoted
+from exporter.model.objects import Service
+
+KSE = "kube-service-exporter.github.com/"
+EXPORTED = f"{KSE}exported"
+CLASS = f"{KSE}load-balancer-class"
+DNS_NAME = f"{KSE}load-balancer-dns-name"
+LISTEN_PORT = f"{KSE}load-balancer-listen-port"
+BACKEND_PROTOCOL = f"{KSE}load-balancer-backend-protocol"
+PROXY_PROTOCOL = f"{KSE}load-balancer-proxy-protocol"
+HEALTH_CHECK_PATH = f"{KSE}load-balancer-health-check-path"
+HEALTH_CHECK_PORT = f"{KSE}load-balancer-health-check-port"
+PER_CLUSTER = f"{KSE}load-balancer-service-per-cluster"
+CUSTOM_ATTRS = f"{KSE}custom-attrs"
+ID_PREFIX = f"{KSE}id-prefix"
+INGRESS_PARTS = tuple(f"{KSE}ingress-service-{part}" for part in ("namespace", "name", "port-name"))
+PRETEND_READY = f"{KSE}pretend-ready-until"
+
+BACKENDS = "service-exporter/backends"
+BACKEND_SELECTOR = "service-exporter/backend-selector"
+SSL_REDIRECT = "service-exporter/ssl-redirect"
+
+_KNOWN = (
+    *(EXPORTED, CLASS, DNS_NAME, LISTEN_PORT, BACKEND_PROTOCOL, PROXY_PROTOCOL, HEALTH_CHECK_PATH, HEALTH_CHECK_PORT),
+    *(PER_CLUSTER, CUSTOM_ATTRS, ID_PREFIX, *INGRESS_PARTS, PRETEND_READY, BACKENDS, BACKEND_SELECTOR, SSL_REDIRECT),
+)
+BOOLEANS = dict.fromkeys(("1", "t", "T", "TRUE", "true", "True"), True)
+BOOLEANS |= dict.fromkeys(("0", "f", "F", "FALSE", "false", "False"), False)
+_INTEGER = re.compile(r"([-+]?)0*([0-9]{1,10})")
+
+
+@dataclass(frozen=True)
+class Options:
+    """What a Service's annotations ask for."""
+
+    balancer_class: str
+    dns_name: str
+    listen_port: int
+    protocol: str
+    proxy_protocol: bool
+    health_check_path: str
+    health_check_port: int | None
+    per_cluster: bool
+    attributes: dict[str, Any] | None
+    id_prefix: str
+
+
+def is_exported(service: Service) -> bool:
+    """Raises Broken for a value that is not a boolean: reading it as "no" would delete the Service's keys."""
+    return boolean(service.annotations, EXPORTED, False) and service.type in ("NodePort", "LoadBalancer")
+
+
+def parse_options(annotations: Mapping[str, str]) -> Options:
+    """Raises Broken with every reason."""
+    reasons: list[str] = []
+
+    def attempt(parse: Any, *arguments: Any) -> Any:
+        try:
+            return parse(annotations, *arguments)
+        except Broken as broken:
+            reasons.extend(broken.reasons)
+
+    options = Options(
+        balancer_class=annotations.get(CLASS, ""),
+        dns_name=annotations.get(DNS_NAME, ""),
+        listen_port=attempt(_integer, LISTEN_PORT) or 0,
+        protocol="tcp" if annotations.get(BACKEND_PROTOCOL) == "tcp" else "http",
+        proxy_protocol=annotations.get(PROXY_PROTOCOL) == "*",
+        health_check_path=annotations.get(HEALTH_CHECK_PATH, ""),
+        health_check_port=attempt(_integer, HEALTH_CHECK_PORT),
+        per_cluster=attempt(boolean, PER_CLUSTER, True),
+        attributes=attempt(custom_attributes),
+        id_prefix=annotations.get(ID_PREFIX, ""),
+    )
+    if reasons:
+        raise Broken(*reasons)
+    return options
+
+
+def boolean(annotations: Mapping[str, str], name: str, default: bool) -> bool:
+    if name not in annotations:
+        return default
+    if annotations[name] not in BOOLEANS:
+        raise Broken(f'{describe(annotations, name)}, which is not a boolean; write "true" or "false"')
+    return BOOLEANS[annotations[name]]
+
+
+def custom_attributes(annotations: Mapping[str, str]) -> dict[str, Any] | None:
+    try:
+        attributes = go_json.loads(annotations[CUSTOM_ATTRS]) if CUSTOM_ATTRS in annotations else {}
+    except ValueError as error:
+        problem = f"is not valid JSON ({error})"
+    else:
+        if attributes is None or isinstance(attributes, dict):
+            return attributes
+        problem = "is not a JSON object"
+    raise Broken(f'{describe(annotations, CUSTOM_ATTRS)}, which {problem}; write an object such as {{"tier":"gold"}}')
+
+
+def ingress_reference(service: Service) -> tuple[str, str] | None:
+    """The namespace/name and port name of the ingress Service that takes this one's traffic."""
+    namespace, name, port = (service.annotations.get(part, "") for part in INGRESS_PARTS)
+    return (f"{namespace}/{name}", port) if namespace and name and port else None
+
+
+def describe(annotations: Mapping[str, str], name: str) -> str:
+    return f"annotation {name} is {quoted(annotations[name])}"
+
+
+def misspellings(annotations: Mapping[str, str]) -> Iterator[str]:
+    for name in annotations:
+        if name not in _KNOWN and "exporter" in name:
+            by_ending = {known.rpartition("/")[2]: known for known in _KNOWN}
+            near = [by_ending[each] for each in difflib.get_close_matches(name.rpartition("/")[2], by_ending, n=1)]
+            if name.startswith((KSE, "service-exporter/")) or difflib.get_close_matches(name, near, cutoff=0.75):
+                advice = f"did you mean {near[0]}?" if near else "remove it"
+                yield f"annotation {quoted(name)} is unknown and has no effect; {advice}"
+
+
+def oddities(annotations: Mapping[str, str], options: Options) -> Iterator[str]:
+    """Values that are written as they are, but look wrong."""
+    for name, port in ((LISTEN_PORT, options.listen_port), (HEALTH_CHECK_PORT, options.health_check_port)):
+        if name in annotations and not 1 <= (port or 0) <= 65535:
+            yield f"{describe(annotations, name)}, which is not a port; use 1 to 65535"
+    if annotations.get(BACKEND_PROTOCOL, "") not in ("", "http", "tcp"):
+        yield f'{describe(annotations, BACKEND_PROTOCOL)}, which counts as http; write "http" or "tcp" in lower case'
+    if annotations.get(PROXY_PROTOCOL, "") not in ("", "*"):
+        yield f'{describe(annotations, PROXY_PROTOCOL)}, which leaves it off; write "*" to turn it on'
+    if options.health_check_path and not options.health_check_path.startswith("/"):
+        yield f"{describe(annotations, HEALTH_CHECK_PATH)}; start it with /"
+    missing = [name for name in INGRESS_PARTS if not annotations.get(name)]
+    if 0 < len(missing) < len(INGRESS_PARTS):
+        yield f"no ingress Service is used without {' and '.join(missing)}; set all three annotations or none"
+
+
+def _integer(annotations: Mapping[str, str], name: str) -> int | None:
+    if name not in annotations:
+        return None
+    found = _INTEGER.fullmatch(annotations[name])
+    if not found or not -(2**31) <= (number := int(found[1] + found[2])) < 2**31:
+        raise Broken(
+            f'{describe(annotations, name)}, which is not a 32-bit decimal integer; write a port such as "8080"'
+        )
+    return number

@@ -1,0 +1,76 @@
+"""The one way from a stack's config to its plan: read everything, then plan."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+
+from exporter.config.load import Config
+from exporter.consul.client import ConsulClient
+from exporter.consul.reading import read_published, refused_keys
+from exporter.kube.snapshots import Overlay, read_files, read_live
+from exporter.model.findings import Finding
+from exporter.model.objects import Snapshot
+from exporter.model.published import Published, StackState
+from exporter.plan.planner import Inputs, make_plan
+from exporter.plan.result import Plan
+
+
+@dataclass(frozen=True)
+class Run:
+    config: Config
+    inputs: Inputs
+    plan: Plan
+    baseline: Plan | None = None  # with an overlay: the plan without it
+
+    def is_new(self, finding: Finding) -> bool:
+        """Whether the overlay brings it. Without an overlay, every finding counts."""
+        return self.baseline is None or (finding.object, finding.message) not in self.baseline.finding_texts
+
+    def with_state(self, stack: StackState) -> "Run":
+        inputs = replace(self.inputs, stack=stack)
+        return replace(self, inputs=inputs, plan=make_plan(inputs))
+
+
+def read_and_plan(
+    config: Config,
+    *,
+    stack: StackState | Callable[[], StackState] | None = None,
+    overlay: Overlay | None = None,
+    offline: Published | None = None,
+    namespace: str = "default",
+) -> Run:
+    """`offline` stands in for Consul. `namespace` is for manifests that name none.
+
+    A function for `stack` is called only after the reads, so that the state can be read meanwhile.
+    """
+    client = ConsulClient(config.consul) if offline is None else None
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(lambda: read_published(client, config.settings) if client else offline or Published())
+        if config.settings.manifests or (overlay and not client):
+            snapshots = read_files(config, overlay, namespace)
+        else:
+            snapshots = read_live(config, overlay, reading.result)
+        stack = stack() if callable(stack) else stack
+        runs = [plan_snapshot(config, snapshot, reading.result(), stack, client) for snapshot in snapshots]
+    return replace(runs[-1], baseline=runs[0].plan) if overlay else runs[0]
+
+
+def plan_snapshot(
+    config: Config,
+    snapshot: Snapshot,
+    published: Published,
+    stack: StackState | None,
+    client: ConsulClient | None,
+    recently_deleted: frozenset[int] = frozenset(),
+) -> Run:
+    stack = stack or StackState(config.stack_id)
+    inputs = Inputs(config.settings, snapshot, published, datetime.now(UTC), stack, config.datacenter, recently_deleted)
+    plan = make_plan(inputs)
+    while client and (refused := refused_keys(client, plan.entries.keys() - published.entries.keys())):
+        published = replace(published, refused_keys=published.refused_keys | refused)
+        if published == inputs.published:
+            break
+        inputs = replace(inputs, published=published)
+        plan = make_plan(inputs)
+    return Run(config, inputs, plan)

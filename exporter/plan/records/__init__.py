@@ -1,0 +1,1 @@
+"""Plans what kube-service-exporter publishes, and the catalog."""

@@ -1,0 +1,59 @@
+"""Compares this cluster's balancers with those that the other clusters have published."""
+
+from collections.abc import Iterator
+
+from exporter.model.findings import Findings
+from exporter.model.pools import Pool
+from exporter.model.routes import BalancerConfig
+from exporter.plan.result import Verdict
+from exporter.plan.routing.context import Context, default_backend_owner
+
+
+def warn_of_disagreements(context: Context, findings: Findings) -> None:
+    """Only a warning: clusters move to a new address one by one."""
+    for place, theirs in context.stored_configs.values():
+        ours = context.configs.get(place.balancer)
+        if ours and place.cluster != context.settings.cluster_id and _listens_on(ours) != _listens_on(theirs):
+            findings.warn(
+                default_backend_owner(place.balancer),
+                f"it is on {_listens_on(ours)} here, but on {_listens_on(theirs)} in cluster {place.cluster}, so they "
+                "do not share all their traffic; give every stack the same balancers",
+            )
+
+
+def _listens_on(config: BalancerConfig) -> str:
+    return f"{config.address}, ports {config.http_port} and {config.https_port}"
+
+
+def leased_addresses(context: Context) -> Iterator[Verdict]:
+    """Stops a balancer from moving onto another cluster's lease."""
+    cluster_id = context.settings.cluster_id
+    published = {config.address for place, config in context.stored_configs.values() if place.cluster == cluster_id}
+    new = {config.address: name for name, config in context.configs.items() if config.address not in published}
+    for stored in context.stored_routes if new else ():
+        for address in stored.route.leases if stored.route and stored.cluster != cluster_id else ():
+            if address in new:
+                reason = (
+                    f"the address {address} of balancer {new[address]} is leased to {stored.owner} in cluster "
+                    f"{stored.cluster}. Give the balancer another."
+                )
+                yield Verdict("pools", "stop", reason, (stored.key,))
+
+
+def overlapping_pools(context: Context) -> Iterator[Verdict]:
+    """Stops a stack before it can give out an address that another cluster may give out too."""
+    for key, (place, theirs) in context.stored_configs.items():
+        if place.cluster == context.settings.cluster_id:
+            continue
+        for name, ours in context.configs.items():
+            try:
+                overlap = Pool(ours.pool).overlap(Pool(theirs.pool + theirs.shared_pool))
+                overlap = overlap or Pool(ours.shared_pool).overlap(Pool(theirs.pool))
+            except ValueError:
+                continue
+            if overlap:
+                reason = (
+                    f"the pool {overlap[0]} of balancer {name} overlaps the pool {overlap[1]} that cluster "
+                    f"{place.cluster} has on balancer {place.balancer}. Give each cluster its own addresses."
+                )
+                yield Verdict("pools", "stop", reason, (key,))

@@ -1,0 +1,1 @@
+"""Each source turns one kind of Kubernetes object into routes. Nothing here does I/O."""

@@ -1,0 +1,121 @@
+"""Where one port of a Service is reached: on which nodes, or at its pods."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from exporter.model import annotations
+from exporter.model.findings import Broken, Findings, Pending, quoted
+from exporter.model.objects import Node, Service, ServicePort, Snapshot
+from exporter.model.published import Published, json_object
+from exporter.model.routes import Backend, HealthCheck
+from exporter.model.selectors import parse_selector
+from exporter.model.settings import BACKEND_MODES, BackendMode, Balancer
+from exporter.plan.routing.groups import Groups, group_name
+from exporter.sources.endpoints import node_endpoints, pod_endpoints
+
+BACKEND_TYPE = "service.beta.kubernetes.io/backend-type"
+BACKEND_LABEL = "service.beta.kubernetes.io/alibaba-cloud-loadbalancer-backend-label"
+REMOVE_UNSCHEDULED = "service.beta.kubernetes.io/alibaba-cloud-loadbalancer-remove-unscheduled-backend"
+OLD_NEG = "alpha.cloud.google.com/load-balancer-neg"
+NEG = "cloud.google.com/neg"
+
+
+def backend_mode(service: Service, port: ServicePort, balancer: Balancer, for_ingress: bool) -> BackendMode:
+    notes = service.annotations
+    asked = next((mode for mode in BACKEND_MODES if mode == notes.get(annotations.BACKENDS)), None)
+    if annotations.BACKENDS in notes and not asked:
+        raise Broken(_on(service, annotations.BACKENDS, f"use one of {', '.join(BACKEND_MODES)}"))
+    if not port.node_port and not service.allocates_node_ports:
+        return "pods"
+    if asked:
+        return asked
+    neg = notes.get(OLD_NEG) == "true" or json_object(notes.get(NEG, "")).get("ingress") is True
+    if notes.get(BACKEND_TYPE) == "eni" or (neg and for_ingress):
+        return "pods"
+    return (
+        "ready-nodes" if notes.get(REMOVE_UNSCHEDULED) == "on" and balancer.backends == "nodes" else balancer.backends
+    )
+
+
+@dataclass(frozen=True)
+class BackendMaker:
+    """Makes the backends of one object on one balancer."""
+
+    owner: str
+    balancer_name: str
+    balancer: Balancer
+    groups: Groups
+    snapshot: Snapshot
+    published: Published
+    findings: Findings
+
+    def make(
+        self,
+        service: Service,
+        port: ServicePort,
+        check: HealthCheck,
+        *,
+        asker: Service | None = None,
+        for_ingress: bool = False,
+        **fields: Any,
+    ) -> Backend:
+        """`asker` is the Service whose traffic an ingress Service takes: its selector and affinity come first."""
+        mode = backend_mode(service, port, self.balancer, for_ingress)
+        fields |= {"service": service.ref, "service_port": port.label}
+        fields["affinity"] = (asker or service).affinity_seconds or None
+        if mode == "pods":
+            if any(check.port == each.node_port for each in service.ports):
+                check = check.model_copy(update={"port": None, "plain": False})
+            return Backend(endpoints=pod_endpoints(service, port, self.snapshot), pods=True, check=check, **fields)
+        if not port.node_port:
+            raise Pending(f"port {port.label} of {service.ref} has no nodePort yet")
+        if service.local and service.health_check_node_port and check.port is None:
+            check = HealthCheck(path="/healthz", port=service.health_check_node_port, plain=True)
+        fields |= {"node_port": port.node_port, "check": check}
+        selector = (asker and _selector(asker)) or _selector(service)
+        if mode == "endpoint-nodes":
+            nodes = self._nodes(selector)
+            return Backend(endpoints=node_endpoints(service, port, port.node_port, nodes, self.snapshot), **fields)
+        group = self._group(selector, mode == "ready-nodes")
+        fields["family"] = "IPv6" if service.ip_families[:1] == ("IPv6",) else "IPv4"
+        return Backend(group=group, all_nodes=service.local, **fields)
+
+    def _nodes(self, selector: str) -> dict[str, Node]:
+        eligible = self.groups.eligible
+        if not eligible and self.groups.key(group_name("", ready_only=False)) in self.published.entries:
+            raise Broken(f"balancer {self.balancer_name} has no node left; check its nodeSelector and the cluster")
+        nodes = {name: node for name, node in eligible.items() if parse_selector(selector).matches(node.labels)}
+        if eligible and not nodes:
+            raise self._no_match(selector)
+        return nodes
+
+    def _group(self, selector: str, ready_only: bool) -> str:
+        name = self.groups.define(selector, ready_only)
+        group = self.groups.get(name)
+        if group and not group.nodes and self.snapshot.nodes:
+            if selector and self.groups.eligible:
+                raise self._no_match(selector)
+            self.findings.warn(self.owner, "no node can take its traffic; `service-exporter explain` says why")
+        return name
+
+    def _no_match(self, selector: str) -> Broken:
+        return Broken(
+            f"its backend selector {quoted(selector)} matches no node that balancer {self.balancer_name} can use; "
+            "correct it, or add such a node"
+        )
+
+
+def _selector(service: Service) -> str:
+    name = annotations.BACKEND_SELECTOR if annotations.BACKEND_SELECTOR in service.annotations else BACKEND_LABEL
+    text = service.annotations.get(name, "").strip()
+    try:
+        parse_selector(text)
+    except ValueError as error:
+        raise Broken(_on(service, name, str(error))) from None
+    if name == BACKEND_LABEL and text and not all("=" in term for term in text.split(",")):
+        raise Broken(_on(service, name, "write key=value pairs joined by commas"))
+    return text
+
+
+def _on(service: Service, annotation: str, advice: str) -> str:
+    return f"on {service.ref}, {annotations.describe(service.annotations, annotation)}; {advice}"

@@ -1,0 +1,1 @@
+"""Each target turns a balancer's routes into Pulumi resources."""

@@ -1,0 +1,164 @@
+"""One balancer, `edge`, on loopback: its routes, its backends and its programs."""
+
+import contextlib
+import json
+import os
+import re
+from collections import Counter
+from pathlib import Path
+
+from exporter.model.routes import Backend, BalancerConfig, Group, Listener, Member, Route, Rule, encode
+from exporter.targets.haproxy.rendering import RenderOptions, render_balancer
+from tests.builders import PREFIX, messages, plan_for
+from tests.rig.servers import App, eventually, fetch
+from tests.sandbox import free_port
+from tests.sandbox.processes import Child
+
+ROOT = f"{PREFIX}/balancers/edge/"
+NODE = "127.0.1.1"
+
+
+def route(name, node_port, cluster="a", *, host=None, listener=None, backend=None, **fields):
+    """The key and value of a route from `<name>.test` to a node port of the group `all`."""
+    value = Route(
+        version=1,
+        kind="Service",
+        namespace="shop",
+        name=name,
+        listeners=(listener or Listener(protocol="http", rules=(Rule(backend="http", host=host or f"{name}.test"),)),),
+        backends={
+            "http": Backend(**{"service": f"shop/{name}", "group": "all", "node_port": node_port} | (backend or {}))
+        },
+        **fields,
+    )
+    return {route_key(name, cluster): encode(value)}
+
+
+def route_key(name, cluster="a"):
+    return f"{ROOT}{cluster}/routes/service/shop/{name}"
+
+
+def tcp(port, address=None):
+    return Listener(protocol="tcp", address=address, port=port, rules=(Rule(backend="http"),))
+
+
+def group(*addresses, cluster="a", name="all"):
+    nodes = tuple(Member(name=f"node-{address}".replace(":", "-"), addresses=(address,)) for address in addresses)
+    return {f"{ROOT}{cluster}/groups/{name}": encode(Group(version=1, nodes=nodes))}
+
+
+def write_files(folder, files):
+    folder.mkdir(exist_ok=True)
+    for name, text in files.items():
+        (folder / name).write_text(text)
+    return folder / "haproxy.cfg"
+
+
+class Agent:
+    def __init__(self, command, port, log, env):
+        self.port, self._log = port, log
+        with log.open("ab") as output:
+            self.process = Child(command, stdout=output, stderr=output, env=env, cwd="/")
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def get(self, path):
+        return fetch(("127.0.0.1", self.port), "localhost", path)
+
+    def status(self):
+        return json.loads(self.get("/status").text)
+
+    def warned(self, text):
+        return any(text in warning for warning in self.status()["warnings"])
+
+    def health(self):
+        backends = (backend for each in self.status()["routes"] for backend in each["backends"])
+        return {server["address"]: server["health"] for backend in backends for server in backend["servers"]}
+
+    def ready(self):
+        eventually(lambda: self.process.poll() is not None or self.get("/healthz").status == 200)
+        assert self.process.poll() is None, self.log
+        return self
+
+    def children(self, program):
+        found = []
+        for stat in Path("/proc").glob("[0-9]*/stat"):
+            with contextlib.suppress(OSError):
+                if re.match(rf"\d+ \({program}\) [^Z] {self.process.pid} ", stat.read_text(errors="replace")):
+                    found.append(int(stat.parent.name))
+        return found
+
+    def stop(self):
+        self.process.terminate()
+        return self.process.wait(30)
+
+
+class Rig(contextlib.ExitStack):
+    def __init__(self, folder, consul=None):
+        super().__init__()
+        self.folder, self.consul, self.agents = folder, consul, []
+        self.http, self.https = ("127.0.0.1", free_port()), ("127.0.0.1", free_port())
+
+    def cluster(self, name="a", nodes=(NODE,), **fields):
+        """A cluster's config and its group `all`."""
+        defaults = {"address": self.http[0], "http_port": self.http[1], "https_port": self.https[1], "weight": 100}
+        config = BalancerConfig(version=1, **defaults | fields)
+        return {f"{ROOT}{name}/config": encode(config)} | group(*nodes, cluster=name)
+
+    def plan(self, objects, published=None, balancer=None, errors=False, **settings):
+        edge = {"address": self.http[0], "httpPort": self.http[1], "httpsPort": self.https[1]} | (balancer or {})
+        plan = plan_for(objects, published, balancers={"edge": edge}, **settings)
+        assert errors or not messages(plan)
+        return plan
+
+    def publish(self, *values):
+        for each in values:
+            for key, value in each.items():
+                self.consul.put(key, value)
+
+    def serve(self, server):
+        self.callback(server.start().stop)
+        return server
+
+    def app(self, name, address=NODE, port=None, **options):
+        return self.serve(App(name, address, port or free_port(), **options))
+
+    def command(self, *options, name="agent"):
+        return ["service-exporter", "agent", "--balancer", "edge", "--dir", self.folder / name, *options]
+
+    def agent(self, *options, name="agent", port=None, consul_address=None, wrapper=()):
+        port = port or free_port()
+        command = [*wrapper, *self.command("--listen", f"127.0.0.1:{port}", *options, name=name)]
+        return self.run(command, port, {"CONSUL_HTTP_ADDR": consul_address or self.consul.address}, name)
+
+    def run(self, command, port, env, name="agent"):
+        agent = Agent(command, port, self.folder / f"{name}.log", os.environ | env)
+        self.agents.append(agent)
+        self.callback(lambda: print(agent.log))
+        self.callback(agent.process.end)
+        return agent
+
+    def haproxy(self, *values, **options):
+        """Runs the rendered files as they are, from another directory."""
+        merged = {key: value for each in values for key, value in each.items()}
+        rendered = render_balancer(PREFIX, "edge", merged, RenderOptions(**options))
+        process = Child(["haproxy", "-db", "-f", write_files(self.folder / "rendered", rendered.files)], cwd="/")
+        self.callback(process.end)
+        eventually(lambda: process.poll() is not None or fetch(self.http, "probe.invalid").status)
+        assert process.poll() is None
+        process.warnings = rendered.warnings
+        return process
+
+    def until(self, condition):
+        """Also waits out a reload: for a moment the old HAProxy and the new one both take connections."""
+        eventually(condition)
+        eventually(lambda: all(len(agent.children("haproxy")) < 2 for agent in self.agents))
+
+    def get(self, host="web.test", path="/", **options):
+        return fetch(self.https if options.get("tls") else self.http, host, path, **options)
+
+    def count(self, requests, host="web.test", where=None, **options):
+        answers = (fetch(where or self.http, host, **options) for _ in range(requests))
+        return Counter(answer.name or answer.status for answer in answers)

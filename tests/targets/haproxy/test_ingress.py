@@ -1,0 +1,199 @@
+"""Ingresses, from Kubernetes objects through the planner to requests that HAProxy answers."""
+
+import json
+import random
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.builders import backend, ingress, node, service
+from tests.rig.balancer import NODE
+from tests.rig.servers import eventually, write_certificate
+
+CASES = [json.loads(line) for line in (Path(__file__).parents[2] / "cases/ingress.jsonl").read_text().splitlines()]
+A_NODE = node("one", NODE)
+
+
+def served(rig, name, namespace="shop", port=None, **options):
+    """A Service, and an app on its node port that answers with its name."""
+    wanted = {"name": "web", "port": 80, "nodePort": rig.app(name, **options).port} | (port or {})
+    return service(f"{namespace}/{name}", exported=False, ports=[wanted])
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+def test_cases(rig, case):
+    names = set(re.findall(r'"service": \{"name": "([^"]+)"', json.dumps(case)))
+    services = [served(rig, name, "routing") for name in names]
+    rig.haproxy(rig.plan([*case["ingresses"], *services, A_NODE]).values)
+    for request in case["requests"]:
+        answer = rig.get(request["host"], request["path"])
+        assert (answer.status, answer.name) == (200 if request["backend"] else 404, request["backend"]), request
+
+
+def reference(spec, host, path):
+    """The Service that the Ingress API's rules choose."""
+    host, path = host.lower().partition(":")[0].removesuffix("."), path.partition("?")[0]
+    first, _, parent = host.partition(".")
+    for wanted in (host, f"*.{parent}" if first and parent else host, None):
+        if rules := [rule for rule in spec["rules"] if rule.get("host") == wanted]:
+            break
+    best = None
+    for each in (each for rule in rules for each in rule["http"]["paths"]):
+        exact, stem = each["pathType"] == "Exact", each["path"].rstrip("/")
+        if path == each["path"] if exact else path == stem or path.startswith(stem + "/"):
+            rank = (exact, len(each["path"]))
+            if best is None or rank > best[0]:
+                best = (rank, each["backend"])
+    chosen = best[1] if best else spec.get("defaultBackend")
+    return chosen and chosen["service"]["name"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_haproxy_agrees_with_a_plain_matcher(rig, seed):
+    pick = random.Random(seed)
+    names = [f"app{number}" for number in range(8)]
+    services = [served(rig, name) for name in names]
+    hosts = [None, "a.test", "b.a.test", "*.a.test", "*.b.a.test", "a.test.x", "test"]
+    asked = ["a.test", "A.Test:8080", "a.test.", "b.a.test", "c.a.test", "d.c.a.test", "d.b.a.test", "a.test.x"]
+    asked += ["xa.test", "test", "a.tes", ".a.test", "[::1]:80", "a.test|"]
+
+    def some_path(extra=()):
+        segments = pick.choices(["a", "ab", "A", "b", "$x", "it's", "%41", "a;b", *extra], k=pick.randint(0, 2))
+        return "/" + "/".join(segments) + ("/" if segments and pick.random() < 0.3 else "")
+
+    for _ in range(12):
+        used = pick.sample(hosts, pick.randint(1, 4))
+        kinds = ["Exact", "Prefix", "Prefix", "ImplementationSpecific"]
+        paths = [(pick.choice(used), some_path(), pick.choice(names), pick.choice(kinds)) for _ in range(14)]
+        wanted = ingress("shop/web", *paths, defaultBackend=pick.choice([None, backend(pick.choice(names))]))
+        haproxy = rig.haproxy(rig.plan([wanted, *services, A_NODE]).values)
+        for _ in range(80):
+            near = pick.choice(paths)[1] + pick.choice(["", "", "/", "b", "/a", "?/a", "/?", "//"])
+            host, path = pick.choice(asked), pick.choice([near, near, some_path([""])])
+            expected, answer = reference(wanted["spec"], host, path), rig.get(host, path)
+            assert (answer.status, answer.name) == (200 if expected else 404, expected), (host, path, paths)
+        haproxy.end()
+
+
+def test_the_request_is_preserved_and_forwarding_headers_are_ours(rig):
+    rig.haproxy(rig.plan([ingress("shop/web", ("web.test", "/", "web")), served(rig, "web"), A_NODE]).values)
+    claimed = {f"X-Forwarded-{name}": "other" for name in ("For", "Proto", "Host", "Port")} | {"Forwarded": "for=x"}
+    answer = rig.get("Web.test:81", "/a//b%20?c=d", method="DELETE", headers=claimed, source="127.0.7.7")
+    assert (answer.method, answer.path) == ("DELETE", "/a//b%20?c=d")
+    assert {name: values for name, values in answer.headers.items() if "forward" in name or name == "host"} == {
+        "host": ["Web.test:81"],
+        "x-forwarded-for": ["127.0.7.7"],
+        "x-forwarded-proto": ["http"],
+        "x-forwarded-host": ["Web.test:81"],
+        "x-forwarded-port": [str(rig.http[1])],
+    }
+
+
+def test_a_missing_service_is_a_503_and_the_balancers_default_takes_the_rest(rig):
+    objects = [ingress("shop/web", ("web.test", "/a", "web"), ("web.test", "/b", "gone")), A_NODE]
+    objects += [served(rig, "web"), served(rig, "lost")]
+    rig.haproxy(rig.plan(objects, balancer={"defaultBackend": "shop/lost:80"}, errors=True).values)
+    assert (rig.get(path="/a").name, rig.get(path="/b").status) == ("web", 503)
+    assert (rig.get(path="/c").name, rig.get("other.test").name) == ("lost", "lost")
+
+
+def test_one_ingress_in_two_clusters_is_served_by_both(rig):
+    wanted = ingress("shop/web", ("web.test", "/", "web"), ("web.test", "/new", "new"))
+    a = [service("shop/web", rig.app("a").port, exported=False), served(rig, "new")]
+    b = [service("shop/web", rig.app("b").port, exported=False)]
+    rig.haproxy(
+        rig.plan([wanted, *a, A_NODE], clusterId="a").values,
+        rig.plan([wanted, *b, A_NODE], clusterId="b", errors=True).values,
+    )
+    assert rig.count(60).keys() == {"a", "b"}
+    assert rig.count(20, path="/new") == {"new": 20}
+
+
+def secure(name, host=None, **annotations):
+    host = host or f"{name}.test"
+    return ingress(f"shop/{name}", (host, "/", name), tls=[{"hosts": [host]}], annotations=annotations)
+
+
+def test_certificates_are_chosen_by_sni_and_follow_their_folder(live):
+    folder, names = live.folder / "my certificates", ["bundle", "pair", "mounted", "bad"]
+    write_certificate("inner", live.folder / "inner.pem")
+    objects = [A_NODE, *(secure(name) for name in names), *(served(live, name) for name in names)]
+    inner = served(live, "inner", port={"appProtocol": "https"}, certificate=live.folder / "inner.pem")
+    live.publish(live.plan([*objects, secure("inner", "*.wild.test"), inner]).values)
+    agent = live.agent("--certificates", folder).ready()
+    assert live.get("bundle.test").name == "bundle"
+    assert agent.warned("there is no usable certificate")
+
+    def mount(version):
+        """As the kubelet updates a Secret's volume."""
+        secret = folder / "secret"
+        made = write_certificate("mounted.test", secret / f"..{version}/tls.crt", secret / f"..{version}/tls.key")
+        (secret / "..new").symlink_to(f"..{version}")
+        (secret / "..new").replace(secret / "..data")
+        for name in ("tls.crt", "tls.key") if version == 1 else ():
+            (secret / name).symlink_to(f"..data/{name}")
+        return made
+
+    write_certificate("bad.test", folder / "bad.crt", live.folder / "elsewhere.key")
+    write_certificate("other", live.folder / "other.crt", folder / "bad.key")
+    expected = {
+        "bundle": write_certificate("bundle.test", folder / "bundle.pem"),
+        "pair": write_certificate("pair.test", folder / "pair.crt", folder / "pair.key"),
+        "mounted": mount(1),
+    }
+    wildcard = write_certificate("*.wild.test", folder / "wild.pem")
+    live.until(lambda: live.get("a.wild.test", tls=True).certificate == wildcard)
+    for name, certificate in expected.items():
+        answer = live.get(f"{name}.test", tls=True)
+        assert (answer.name, answer.certificate, answer.headers["x-forwarded-proto"]) == (name, certificate, ["https"])
+    answer = live.get("a.wild.test", tls=True)
+    assert (answer.name, answer.sni) == ("inner", "a.wild.test")
+    assert (live.get("bad.test", tls=True).status, live.get("bad.test").name) == (None, "bad")
+    eventually(lambda: agent.warned("'bad.crt' is left out"))
+
+    renewed = mount(2)
+    live.until(lambda: live.get("mounted.test", tls=True).certificate == renewed)
+    default = write_certificate("any", folder / "default.pem")
+    live.until(lambda: live.get("bad.test", tls=True).certificate == default)
+    written = [file.read_text() for file in (live.folder / "agent").rglob("*") if file.is_file()]
+    assert "PRIVATE KEY" not in "".join([agent.log, *written])
+
+
+def test_a_certificate_that_only_haproxy_refuses_is_set_aside(live):
+    folder = live.folder / "certificates"
+    good = write_certificate("web.test", folder / "web.pem")
+    write_certificate("odd.test", folder / "odd.crt", folder / "odd.key")
+    # HAProxy prefers a key in the certificate's own file.
+    write_certificate("other", live.folder / "other.crt", live.folder / "other.key")
+    (folder / "odd.crt").write_text((folder / "odd.crt").read_text() + (live.folder / "other.key").read_text())
+    live.publish(live.plan([secure("web"), served(live, "web"), A_NODE]).values)
+    agent = live.agent("--certificates", folder).ready()
+    assert live.get(tls=True).certificate == good
+    eventually(lambda: agent.warned("'odd.crt' is left out: HAProxy refuses it"))
+
+
+def test_redirecting_is_opt_in_and_http_can_be_turned_off(rig):
+    write_certificate("any", rig.folder / "certificates/default.pem")
+    objects = [
+        secure("plain"),
+        secure("moved", "*.moved.test", **{"service-exporter/ssl-redirect": "true"}),
+        secure("closed", **{"kubernetes.io/ingress.allow-http": "false"}),
+        *(served(rig, name) for name in ("plain", "moved", "closed")),
+    ]
+    rig.haproxy(rig.plan([*objects, A_NODE]).values, certificates=rig.folder / "certificates")
+    assert (rig.get("plain.test").name, rig.get("closed.test").status) == ("plain", 404)
+    moved = rig.get("a.moved.test:80", "/x?y")
+    assert (moved.status, moved.reply["Location"]) == (308, f"https://a.moved.test:{rig.https[1]}/x?y")
+    assert (rig.get("a.moved.test", tls=True).name, rig.get("closed.test", tls=True).name) == ("moved", "closed")
+
+
+@pytest.mark.parametrize(("weight", "winner"), [(100, "a"), (0, "b")])
+def test_of_two_tenants_published_on_one_path_the_lowest_undrained_cluster_wins(rig, weight, winner):
+    plans = []
+    for name, kind in (("a", "Prefix"), ("b", "Exact")):
+        objects = [node("n", NODE), service(f"{name}/web", rig.app(name).port, exported=False)]
+        objects.append(ingress(f"{name}/front", ("x.test", "/api", "web", kind)))
+        plans.append(rig.plan(objects, clusterId=name, weight=weight if name == "a" else 100))
+    rig.haproxy(*(plan.values for plan in plans))
+    assert rig.get("x.test", "/api").name == winner

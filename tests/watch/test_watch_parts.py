@@ -1,0 +1,149 @@
+"""The parts of `watch` that need no engine."""
+
+import re
+import subprocess
+import sys
+from datetime import UTC, datetime
+
+import pytest
+
+from exporter.config.load import config_from
+from exporter.kube.api import Place
+from exporter.model.decode import decode
+from exporter.model.objects import Snapshot
+from exporter.model.published import Published
+from exporter.plan.planner import Inputs, make_plan
+from exporter.sync import launcher
+from exporter.sync.engine import Lock
+from exporter.watch.approval import with_approval_commands
+from exporter.watch.caches import ApiSource, with_pods_grouped
+from exporter.watch.handover import EngineRun, Handover, parse_record
+from exporter.watch.informer import Store
+from exporter.watch.pacing import Backoff, Batch
+from tests.builders import NOW, endpoint_slice, ingress, load_balancer, node, plan_for, pod, published_by, service
+from tests.plan.routing import NODES, exported, plan_edge
+from tests.sandbox import FaultProxy
+from tests.sync.helpers import EDGE
+from tests.waiting import wait_for
+
+
+def test_a_store_does_not_grow_with_events():
+    store = Store()
+    for number in range(5000):
+        body = service(f"shop/s{number}", 30000)
+        assert store.apply({"type": "ADDED", "object": body})
+        assert not store.apply({"type": "MODIFIED", "object": body | {"status": {"conditions": [{"type": "Any"}]}}})
+        assert number < 3 or store.apply({"type": "DELETED", "object": body})
+    assert not store.apply({"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": "9"}}})
+    assert [each.name for each in store.objects()] == ["s0", "s1", "s2"]
+
+
+def test_a_lone_change_is_quick_and_an_endless_burst_is_bounded():
+    assert Batch(0, 0).due == 0.1
+    assert Batch(0, 3, 200).due == 4
+    assert Batch(0, 9.9, 1000).due == 10
+
+
+def test_back_off_is_capped():
+    backoff = Backoff(1, 60)
+    delays = [backoff.next_delay() for _ in range(2000)]
+    assert delays[0] <= 1 < delays[1] and all(45 <= each <= 60 for each in delays[6:])
+
+
+@pytest.mark.parametrize(
+    ("host", "pid", "at", "is_ours"),
+    [("pod-a", 41, 1000, True), ("pod-b", 41, 1000, False), ("pod-a", 42, 1000, False), ("pod-a", 41, 5000, False)],
+)
+def test_a_lock_is_a_leaders_only_if_host_process_and_time_agree(host, pid, at, is_ours):
+    record = Handover((EngineRun("pod-a", 41, 1000.4),))
+    assert record.explains([Lock("root", host, pid, datetime.fromtimestamp(at, UTC))]) == is_ours
+    assert not record.explains([])
+
+
+@pytest.mark.parametrize("junk", [b"", b"[]", b'{"engines": [[1]], "deleted": {}, "held": 0}', b"\xff"])
+def test_a_junk_record_is_empty(junk):
+    assert parse_record(junk) == Handover()
+
+
+def test_deletions_age_out_of_the_window_and_a_return_cancels_one():
+    objects = [node("n1", "127.0.0.2"), *(service(f"shop/s{n}", 30000 + n) for n in range(5))]
+    before = plan_for(objects)
+    smaller = plan_for(objects[:-2], before)
+    record = Handover().after(smaller, published_by(before), now=100, window=60)
+    assert [len(record.recently_deleted(now, 60)) for now in (159, 160)] == [2, 0]
+    back = record.after(plan_for(objects[:-1], smaller), published_by(smaller), now=110, window=60)
+    assert len(back.deleted) == 1
+
+
+def test_routes_that_go_one_by_one_trip_the_guard_although_their_records_stay():
+    def objects(routed):
+        return [
+            exported(f"shop/s{n}", 30000 + n, f"s{n}.test") if n < routed else service(f"shop/s{n}", 30000 + n)
+            for n in range(10)
+        ]
+
+    plan, record = plan_edge(objects(10)), Handover()
+    for routed in (9, 8, 7, 6):
+        assert not plan.verdicts
+        snapshot = Snapshot(tuple(decode(each["kind"], each) for each in objects(routed) + NODES))
+        inputs = Inputs(plan.settings, snapshot, published_by(plan), NOW, recently_deleted=frozenset(record.deleted))
+        plan = make_plan(inputs)
+        record = record.after(plan, inputs.published, now=100, window=60)
+    assert "4 of 10" in plan.verdicts[0].reason
+
+
+def test_a_finding_names_the_approval_that_watch_reads():
+    objects = [load_balancer("shop/db", 30080)]
+    shrunk = with_approval_commands(plan_edge(objects, plan_edge(objects), pool="203.0.113.0/30"), "")
+    assert re.search(r"with: consul kv put \S+/prod-watch-approve lease-\w{12}$", shrunk.errors[0].message)
+
+
+def test_pod_selectors_share_a_watch():
+    pods = Place("Pod", "shop")
+    queries = [(pods, {"labelSelector": text}) for text in ("app=a,tier=web", "app=b,tier=web", "role=c")]
+    assert [query["labelSelector"] for _, query in with_pods_grouped(queries)] == [
+        "app in (a,b),tier in (web)",
+        "role in (c)",
+    ]
+
+
+def test_only_the_backends_that_routes_need_are_watched(kube, tmp_path):
+    kube.apply(
+        *(service(f"shop/{name}", exported=False, type="ClusterIP", selector={"app": name}) for name in ("web", "db")),
+        *(pod(f"shop/{name}-1", {"app": name}) for name in ("web", "db")),
+        *(endpoint_slice(f"shop/{name}", 8080, "192.0.2.1") for name in ("web", "db")),
+        ingress("shop/site", ("shop.example", "/", "web")),
+    )
+    with FaultProxy(kube) as proxy:
+        values = {"exporter:clusterId": "prod", "exporter:balancers": {"edge": EDGE | {"backends": "pods"}}}
+        config = config_from(values | {"kubernetes:kubeconfig": str(proxy.kubeconfig)}, tmp_path, None, None)
+        source = ApiSource(config, lambda: None)
+
+        def objects(cached):
+            return sorted(source.snapshot(Published(), cached=cached).objects, key=lambda each: each.owner)
+
+        try:
+            backends = [each.owner for each in objects(True) if each.owner.startswith(("Pod", "Endpoint"))]
+            assert backends == ["EndpointSlice/shop/web-8080", "Pod/shop/web-1"]
+            kube.apply(endpoint_slice("shop/web", 8080, "192.0.2.2"))
+            direct = objects(False)
+            wait_for(lambda: objects(True) == direct, 20)
+            assert all("labelSelector" in path for path in proxy.requests if "/pods" in path or "slices" in path)
+        finally:
+            source.close()
+
+
+@pytest.mark.parametrize("supervisor", ["never starts it", "dies", "freezes"])
+def test_the_engine_does_not_outlive_its_supervisor(supervisor):
+    stubborn = "import signal, time; signal.signal(signal.SIGINT, signal.SIG_IGN); print(flush=True); time.sleep(60)"
+    silence = "1" if supervisor == "freezes" else "0"
+    command = [sys.executable, launcher.__file__, silence, "0.2", sys.executable, "-c", stubborn]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as engine:
+        if supervisor == "never starts it":
+            assert engine.communicate(timeout=30)[0] == b"" and engine.returncode == 1
+            return
+        engine.stdin.write(b".")
+        engine.stdout.readline()
+        if supervisor == "dies":
+            engine.stdin.close()
+        assert engine.wait(30) < 0
