@@ -3,7 +3,7 @@
 import base64
 import json
 import ssl
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import urllib3
 
 from exporter.consul.connection import ConsulConnection
 from exporter.errors import ExporterError
+from exporter.proxies import connection_pool, without_login
 
 CONNECT_SECONDS = 5
 READ_SECONDS = 30
@@ -54,7 +55,7 @@ class ConsulClient:
         if connection.token:
             headers["X-Consul-Token"] = connection.token
         tls = _tls_options(connection) if connection.url.startswith("https") else {}
-        self._pool = urllib3.PoolManager(headers=headers, maxsize=4, **tls)
+        self._pool = connection_pool(connection.proxy, headers=headers, maxsize=4, **tls)
 
     def send(
         self, method: str, path: str, query: Mapping[str, str] | None = None, body: Any = None, wait: float = 0
@@ -77,8 +78,9 @@ class ConsulClient:
             )
         except urllib3.exceptions.HTTPError as error:
             reason = getattr(error, "reason", None) or error
+            way = f" through the proxy {without_login(to.proxy)}" if to.proxy else ""
             raise ExporterError(
-                f"Consul at {to.url} did not answer {method} /v1/{path}: {reason.__cause__ or reason}. "
+                f"Consul at {to.url} did not answer {method} /v1/{path}{way}: {reason.__cause__ or reason}. "
                 "Check consul:address (or CONSUL_HTTP_ADDR), the TLS settings, and that Consul is up."
             ) from None
         if response.status == 403:
@@ -91,7 +93,7 @@ class ConsulClient:
 
     def call(self, method: str, path: str, query: Mapping[str, str] | None = None, body: Any = None) -> Any:
         """The decoded answer, or None for 404."""
-        return self._decode(method, path, self.send(method, path, query, body))
+        return self.decode(method, path, self.send(method, path, query, body))
 
     def get(self, key: str) -> KeyValue | None:
         found = self.call("GET", f"kv/{key}")
@@ -99,18 +101,22 @@ class ConsulClient:
 
     def list(self, prefix: str, index: int = 0, wait: float = 0) -> KeyListing:
         """Every key under `prefix`. With `index`, blocks until something changes or `wait` seconds pass."""
-        query = {"recurse": "true"} | ({"index": str(index), "wait": f"{int(wait * 1000)}ms"} if index else {})
+        query = {"recurse": "true"} | blocking(index, wait)
         response = self.send("GET", f"kv/{prefix}", query, wait=wait)
-        found = self._decode("GET", f"kv/{prefix}", response) or []
-        if response.headers.get("X-Consul-Results-Filtered-By-ACLs") == "true":
+        found = self.decode("GET", f"kv/{prefix}", response) or []
+        if is_filtered(response):
             raise ConsulDenied(f"Consul hid some keys under {prefix} from this token. Give it read access to them all.")
-        # A list that the token may not read looks empty. A plain read is refused instead.
-        self.get(prefix)
+        if not (index and found):
+            # A list that the token may not read looks empty. A plain read is refused instead.
+            self.get(prefix)
         return KeyListing([_entry(each) for each in found], int(response.headers["X-Consul-Index"]))
 
-    def _decode(self, method: str, path: str, response: urllib3.BaseHTTPResponse) -> Any:
+    def decode(
+        self, method: str, path: str, response: urllib3.BaseHTTPResponse, statuses: Container[int] = (200, 404)
+    ) -> Any:
+        """The answer's JSON, or None for 404. A status that is not among `statuses` raises."""
         where = f"Consul at {self.connection.url} answered {method} /v1/{path}"
-        if response.status not in (200, 404):
+        if response.status not in statuses:
             raise ExporterError(
                 f"{where} with {response.status} {self._reason(response)}. "
                 "Check consul:datacenter and consul:scheme, and that Consul has a leader."
@@ -127,6 +133,16 @@ class ConsulClient:
     def _reason(self, response: urllib3.BaseHTTPResponse) -> str:
         text = " ".join(response.data.decode(errors="replace").split())
         return (text.replace(self.connection.token, "[token]") if self.connection.token else text)[:200]
+
+
+def blocking(index: int, wait: float) -> dict[str, str]:
+    """The parameters that hold a query until Consul is past the index. An index of 0 holds nothing."""
+    return {"index": str(index), "wait": f"{int(wait * 1000)}ms"} if index else {}
+
+
+def is_filtered(response: urllib3.BaseHTTPResponse) -> bool:
+    """Consul says so from 1.11 on, and only to a request that has a token."""
+    return response.headers.get("X-Consul-Results-Filtered-By-ACLs") == "true"
 
 
 def _entry(raw: dict[str, Any]) -> KeyValue:

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from exporter.errors import ExporterError
-
-_TRUE = {"1", "t", "T", "TRUE", "true", "True"}
-_FALSE = {"0", "f", "F", "FALSE", "false", "False"}
+from exporter.model.annotations import BOOLEANS
+from exporter.proxies import proxy_for
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,10 @@ class ConsulConnection:
     key_file: str = ""
     server_name: str = ""
     verify: bool = True
+    proxy: str = field(default="", repr=False)  # it may hold a password
+    # What a key's resource must name. The provider ignores consul:namespace, but does obey the variable, and a
+    # namespace that is newly named replaces the resource, which deletes the key if it stays where it was.
+    keys_namespace: str = ""
 
 
 def resolve_consul(config: Mapping[str, str], environ: Mapping[str, str], base: Path = Path()) -> ConsulConnection:
@@ -39,7 +42,7 @@ def resolve_consul(config: Mapping[str, str], environ: Mapping[str, str], base: 
 
     address = lookup("address", "CONSUL_ADDRESS", "CONSUL_HTTP_ADDR") or "localhost:8500"
     scheme = lookup("scheme", "CONSUL_SCHEME", "CONSUL_HTTP_SCHEME")
-    scheme = scheme or ("https" if environ.get("CONSUL_HTTP_SSL") in _TRUE else "http")
+    scheme = scheme or ("https" if BOOLEANS.get(lookup("", "CONSUL_HTTP_SSL")) else "http")
     given, separator, rest = address.partition("://")
     if separator:
         # Consul's Go client lets https:// override the scheme, but not http://.
@@ -48,10 +51,13 @@ def resolve_consul(config: Mapping[str, str], environ: Mapping[str, str], base: 
         raise ExporterError(f"consul:address: the scheme {scheme!r} is not supported; use http or https")
     if "@" in address:
         raise ExporterError("consul:address holds credentials; put them in CONSUL_HTTP_AUTH instead")
+    url = f"{scheme}://{address.rstrip('/')}"
+    namespace = lookup("namespace", "CONSUL_NAMESPACE")
+    is_implied = namespace in ("", environ.get("CONSUL_NAMESPACE") or "default")
     return ConsulConnection(
-        url=f"{scheme}://{address.rstrip('/')}",
+        url=url,
         datacenter=lookup("datacenter"),
-        namespace=lookup("namespace", "CONSUL_NAMESPACE"),
+        namespace=namespace,
         partition=lookup("", "CONSUL_PARTITION"),
         token=_token(path("", "CONSUL_HTTP_TOKEN_FILE"), lookup("", "CONSUL_TOKEN", "CONSUL_HTTP_TOKEN")),
         basic_auth=lookup("", "CONSUL_HTTP_AUTH"),
@@ -61,7 +67,9 @@ def resolve_consul(config: Mapping[str, str], environ: Mapping[str, str], base: 
         cert_file=path("certFile", "CONSUL_CERT_FILE", "CONSUL_CLIENT_CERT"),
         key_file=path("keyFile", "CONSUL_KEY_FILE", "CONSUL_CLIENT_KEY"),
         server_name=lookup("", "CONSUL_TLS_SERVER_NAME"),
-        verify=lookup("insecureHttps") not in _TRUE and environ.get("CONSUL_HTTP_SSL_VERIFY") not in _FALSE,
+        verify=not BOOLEANS.get(lookup("insecureHttps")) and BOOLEANS.get(lookup("", "CONSUL_HTTP_SSL_VERIFY"), True),
+        proxy=proxy_for(url, environ),
+        keys_namespace="" if is_implied else namespace,
     )
 
 

@@ -1,8 +1,10 @@
 """Reads what is published. What the token may not see is an error, never an absence."""
 
 from collections.abc import Iterable
+from functools import partial
 
-from exporter.consul.client import ConsulClient, KeyValue
+from exporter.consul.client import ConsulClient, ConsulDenied, KeyValue, blocking, is_filtered
+from exporter.consul.follower import Read, Reading, compare_entries, index_to_pass
 from exporter.model.balancer_keys import balancer_prefix, config_key
 from exporter.model.keys import belongs_to_cluster, leader_key, marker_key, node_list_key
 from exporter.model.published import Entry, Instance, Published
@@ -43,12 +45,40 @@ def published_from(keys: Iterable[KeyValue], instances: dict[str, Instance], set
 
 
 def read_instances(client: ConsulClient, cluster_id: str) -> dict[str, Instance]:
-    node = client.call("GET", f"catalog/node/{catalog.node_name(cluster_id)}") or {}
-    return {
+    return list_instances(client, cluster_id)[0]
+
+
+def list_instances(
+    client: ConsulClient, cluster_id: str, index: int = 0, wait: float = 0
+) -> tuple[dict[str, Instance], int]:
+    """The instances by id, and the catalog's index. With `index`, blocks as `ConsulClient.list` does."""
+    path = f"catalog/node/{catalog.node_name(cluster_id)}"
+    response = client.send("GET", path, blocking(index, wait), wait=wait)
+    node = client.decode("GET", path, response, statuses=(200,)) or {}
+    if is_filtered(response):
+        raise ConsulDenied(
+            f"Consul hid some or all of the node {catalog.node_name(cluster_id)} in its catalog from this token. "
+            "Give it read access to that node, and to every service on it."
+        )
+    instances = {
         name: Instance(name, each["Service"], each["Address"], each["Port"], owner)
         for name, each in (node.get("Services") or {}).items()
         if (owner := (each.get("Meta") or {}).get(catalog.OWNER_META))
     }
+    return instances, int(response.headers.get("X-Consul-Index", 0))
+
+
+def instances_of(cluster_id: str) -> Read[Instance]:
+    """For a `ConsulFollower`."""
+    return partial(_reread_instances, cluster_id)
+
+
+def _reread_instances(
+    cluster_id: str, client: ConsulClient, before: Reading[Instance] | None, wait: float
+) -> Reading[Instance]:
+    found, index = list_instances(client, cluster_id, index_to_pass(before, wait), wait)
+    entries, changed = compare_entries(before.entries if before else {}, found)
+    return Reading(entries, index, changed, before is not None and bool(changed) and index < before.index)
 
 
 def refused_keys(client: ConsulClient, keys: Iterable[str]) -> frozenset[str]:

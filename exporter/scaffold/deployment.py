@@ -9,12 +9,11 @@ from typing import Any
 
 from exporter.errors import ExporterError
 from exporter.manifests.read import read_manifests
+from exporter.model.annotations import BOOLEANS
 from exporter.model.settings import parse_settings, suggestion
 from exporter.scaffold.container_env import Environment, Unknown, environment_of
 
 _WORKLOADS = ("Deployment", "DaemonSet", "StatefulSet")
-_TRUE = ("1", "t", "T", "TRUE", "true", "True")
-_FALSE = ("0", "f", "F", "FALSE", "false", "False")
 _ADDRESS = "consul:address"
 _OWN_PROCESS = (
     *("KSE_POD_NAME", "KSE_HTTP_IP", "KSE_HTTP_PORT", "KSE_SERVICE_RESYNC_PERIOD", "KSE_MAX_REQUEUE_COUNT"),
@@ -80,9 +79,9 @@ def _integer(text: str) -> int:
 
 
 def _boolean(text: str) -> bool:
-    if text not in _TRUE + _FALSE:
+    if text not in BOOLEANS:
         raise ValueError(f"{text!r:.200} is not true or false, and kube-service-exporter took it for false")
-    return text in _TRUE
+    return BOOLEANS[text]
 
 
 _SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {

@@ -1,0 +1,63 @@
+import queue
+
+import pytest
+import urllib3
+
+from exporter.consul.connection import ConsulConnection
+from exporter.consul.follower import ConsulFollower, keys_under
+from exporter.consul.reading import instances_of
+from exporter.plan.records import catalog
+from tests.waiting import wait_for
+
+
+@pytest.fixture
+def follow(consul):
+    followers = []
+
+    def start(read):
+        readings = queue.Queue()
+        followers.append(ConsulFollower(lambda: ConsulConnection(consul.url), read, readings.put))
+        followers[-1].start()
+        return followers[-1], lambda: readings.get(timeout=60)
+
+    yield start
+    for follower in followers:
+        follower.stop()
+
+
+def test_it_names_what_changed_and_notices_a_restore(consul, follow):
+    consul.put("p/a", "1")
+    consul.put("p/b", "1")
+    follower, next_reading = follow(keys_under("p/"))
+    first = next_reading()
+    assert (first.changed, first.went_back) == ({"p/a", "p/b"}, False)
+    snapshot = urllib3.request("GET", f"{consul.url}/v1/snapshot", timeout=60).data
+
+    consul.put("p/a", "2")
+    second = next_reading()
+    assert (second.changed, second.went_back, second.entries["p/a"].value) == ({"p/a"}, False, b"2")
+    assert second.entries["p/b"] is first.entries["p/b"]
+    consul.delete("p/b")
+    third = next_reading()
+    assert (third.changed, third.went_back, list(third.entries)) == ({"p/b"}, False, ["p/a"])
+
+    consul.request("PUT", "/v1/snapshot", snapshot)
+    restored = next_reading()
+    assert (restored.went_back, restored.entries) == (True, first.entries)
+
+    consul.stop()
+    wait_for(lambda: follower.problem)
+    assert follower.latest.entries == first.entries
+    consul.start()
+    wait_for(lambda: not follower.problem)
+    assert (follower.latest.entries, follower.latest.went_back) == (first.entries, False)
+
+
+def test_it_follows_the_catalog(consul, follow):
+    _, next_reading = follow(instances_of("east"))
+    assert next_reading().entries == {}
+    service = {"ID": "web", "Service": "web", "Port": 80, "Meta": {catalog.OWNER_META: "Service/shop/web"}}
+    body = {"Node": catalog.node_name("east"), "Address": "127.0.0.1", "Service": service}
+    consul.request("PUT", "/v1/catalog/register", body)
+    reading = next_reading()
+    assert (reading.changed, reading.entries["web"].port) == ({"web"}, 80)
