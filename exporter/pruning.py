@@ -18,7 +18,7 @@ from exporter.model.keys import (
     watch_approval_key,
     watch_lock_key,
 )
-from exporter.model.objects import Ingress, Service
+from exporter.model.objects import WithStatus
 from exporter.model.pools import Pool
 from exporter.model.published import StackState
 from exporter.pipeline import Run, read_and_plan
@@ -33,7 +33,7 @@ class Pruning:
     keys: list[tuple[str, KeyValue]]  # each with its label
     instances: list[str]
     verdicts: list[Verdict]  # those that forbid the removal
-    statuses: list[Service | Ingress] = field(default_factory=list)
+    statuses: list[WithStatus] = field(default_factory=list)
     whole_node: bool = False
     note: str = "Nothing to prune."  # for when there are no rows
 
@@ -105,7 +105,7 @@ def _liveness(run: Run) -> Callable[[str, str], bool]:
     return is_live
 
 
-def _stale_statuses(run: Run) -> list[Service | Ingress]:
+def _stale_statuses(run: Run) -> list[WithStatus]:
     """Those with one of this stack's addresses: another stack may serve the same cluster."""
     settings, snapshot = run.plan.settings, run.inputs.snapshot
     ranges = [
@@ -117,7 +117,7 @@ def _stale_statuses(run: Run) -> list[Service | Ingress]:
     return [
         each
         for each in (snapshot.objects if snapshot.live else ())
-        if isinstance(each, Service | Ingress) and each.owner not in wanted and settings.covers(each.namespace)
+        if isinstance(each, WithStatus) and each.owner not in wanted and settings.covers(each.namespace)
         if each.status.ours and all(address in ours for address in each.status.addresses)
     ]
 

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 
 from exporter.model.annotations import KSE
-from exporter.model.decode import decode
+from exporter.model.kinds import decode
 from exporter.model.objects import Snapshot
 from exporter.model.published import Entry, Published, StackState
 from exporter.model.settings import parse_settings

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,6 @@ from exporter.config.project import Project, find_project, short_name
 from exporter.consul.connection import ConsulConnection, resolve_consul
 from exporter.errors import ExporterError
 from exporter.model.settings import Settings, parse_settings, suggestion
-from exporter.targets.haproxy import daemonset
 
 _SETTINGS = [to_camel(name) for name in Settings.model_fields]
 PROVIDER_KEYS = {
@@ -68,6 +68,7 @@ class Config:
 
     def agent_manifests(self) -> list[dict[str, Any]]:
         """Of the balancers that run inside this cluster."""
+        daemonset = import_module("exporter.targets.haproxy.daemonset")  # Only released callers need this.
         names = self.settings.in_cluster_balancers
         return [each for name in names for each in daemonset.agent_manifests(name, self.settings, self.consul)]
 

@@ -15,6 +15,7 @@ from kubernetes.client.rest import RESTClientObject
 from exporter.config.load import KubeTarget
 from exporter.errors import ExporterError
 from exporter.kube.credentials import load_credentials
+from exporter.model.kinds import KINDS
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -24,19 +25,6 @@ ATTEMPTS = 3
 THROTTLED_ATTEMPTS = 6
 LONGEST_RETRY_AFTER = 30
 CONNECT_SECONDS = 5
-
-# The group and version, and the name in paths and RBAC rules.
-RESOURCES = {
-    "Service": ("v1", "services"),
-    "Node": ("v1", "nodes"),
-    "Namespace": ("v1", "namespaces"),
-    "ConfigMap": ("v1", "configmaps"),
-    "Pod": ("v1", "pods"),
-    "Event": ("v1", "events"),
-    "Ingress": ("networking.k8s.io/v1", "ingresses"),
-    "DaemonSet": ("apps/v1", "daemonsets"),
-    "EndpointSlice": ("discovery.k8s.io/v1", "endpointslices"),
-}
 
 
 class ApiError(ExporterError):
@@ -57,13 +45,13 @@ class Place:
 
     @property
     def path(self) -> str:
-        version, plural = RESOURCES[self.kind]
+        version, plural = KINDS[self.kind].api_version, KINDS[self.kind].plural
         scope = ["namespaces", self.namespace] if self.namespace else []
         parts = [quote(part, safe="") for part in (*scope, plural, self.name, self.subresource) if part]
         return "/".join(["/api" if version == "v1" else "/apis", version, *parts])
 
     def permission(self, verb: str) -> str:
-        resource = "/".join(filter(None, [RESOURCES[self.kind][1], self.subresource]))
+        resource = "/".join(filter(None, [KINDS[self.kind].plural, self.subresource]))
         return f"{verb} on {resource} {f'in the namespace {self.namespace}' if self.namespace else 'cluster-wide'}"
 
 
@@ -155,7 +143,7 @@ class KubeApi:
         return answer
 
     def _list(self, place: Place, convert: Callable[[Json], T], query: Mapping[str, str]) -> Listing[T]:
-        types = {"apiVersion": RESOURCES[place.kind][0], "kind": place.kind}
+        types = {"apiVersion": KINDS[place.kind].api_version, "kind": place.kind}
         items: list[T] = []
         tokens = [""]
         while True:

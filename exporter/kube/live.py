@@ -8,11 +8,11 @@ from functools import partial
 from typing import TypeVar
 
 from exporter.kube.api import ApiError, Json, KubeApi, Listing, Place
-from exporter.model.decode import decode
+from exporter.model.kinds import decode
 from exporter.model.objects import ClusterObject, Snapshot
 from exporter.model.published import Published
 from exporter.model.settings import Settings
-from exporter.plan.needs import backend_needs, listed_kinds, outside_services
+from exporter.plan.needs import backend_needs, listings, outside_services
 
 T = TypeVar("T")
 Query = tuple[Place, dict[str, str]]
@@ -29,8 +29,8 @@ def to_object(body: Json) -> ClusterObject:
 def collections(settings: Settings) -> list[Query]:
     """What is listed whole."""
     return [
-        (Place(kind, namespace), {"labelSelector": settings.config_map_label} if kind == "ConfigMap" else {})
-        for kind in listed_kinds(settings)
+        (Place(kind, namespace), {"labelSelector": selector} if selector else {})
+        for kind, selector in listings(settings).items()
         for namespace in (dict.fromkeys(settings.namespaces) if kind != "Node" else ()) or ("",)
     ]
 

@@ -9,7 +9,7 @@ from exporter.config.load import Config
 from exporter.manifests.manifest import Manifest
 from exporter.manifests.overlay import apply_overlay
 from exporter.manifests.read import read_manifests
-from exporter.model.decode import decode
+from exporter.model.kinds import decode
 from exporter.model.objects import Snapshot
 from exporter.model.published import Published
 from exporter.model.settings import Settings

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from exporter.kube.api import RESOURCES, ApiError, KubeApi, Place
+from exporter.kube.api import ApiError, KubeApi, Place
 from exporter.kube.live import to_object
-from exporter.model.objects import FIELD_MANAGER, AddressStatus, Ingress, Service
+from exporter.model.kinds import KINDS
+from exporter.model.objects import FIELD_MANAGER, AddressStatus, WithStatus
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ def read_status(api: KubeApi, target: StatusTarget) -> AddressStatus | None:
     """None if the object is gone."""
     body = api.get(Place(target.kind, target.namespace, target.name))
     found = to_object(body) if body else None
-    return found.status if isinstance(found, Service | Ingress) and found.uid == target.uid else None
+    return found.status if isinstance(found, WithStatus) and found.uid == target.uid else None
 
 
 def write_status(api: KubeApi, target: StatusTarget, addresses: Sequence[str]) -> None:
@@ -31,7 +32,7 @@ def write_status(api: KubeApi, target: StatusTarget, addresses: Sequence[str]) -
     # Proxy keeps kube-proxy from short-cutting traffic to the address, past the balancer.
     entries = [{"ip": address} | ({"ipMode": "Proxy"} if target.kind == "Service" else {}) for address in addresses]
     body = {
-        "apiVersion": RESOURCES[target.kind][0],
+        "apiVersion": KINDS[target.kind].api_version,
         "kind": target.kind,
         "metadata": {"namespace": target.namespace, "name": target.name, "uid": target.uid},
         "status": {"loadBalancer": {"ingress": entries}} if entries else {},

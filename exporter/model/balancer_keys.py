@@ -1,5 +1,6 @@
 """Where the model is stored in Consul."""
 
+import hashlib
 from dataclasses import dataclass
 from typing import Literal
 
@@ -18,6 +19,11 @@ def balancer_prefix(kv_prefix: str, balancer: str) -> str:
 
 def config_key(kv_prefix: str, balancer: str, cluster: str) -> str:
     return f"{balancer_prefix(kv_prefix, balancer)}{cluster}/config"
+
+
+def group_name(selector: str, ready_only: bool) -> str:
+    base = "ready" if ready_only else "all"
+    return f"{base}-{hashlib.sha256(selector.encode()).hexdigest()[:12]}" if selector else base
 
 
 def group_key(kv_prefix: str, balancer: str, cluster: str, group: str) -> str:

@@ -1,11 +1,11 @@
 """From the API's JSON to the planner's objects. Any optional field may be absent or null."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
 from exporter.model import objects
-from exporter.model.objects import FIELD_MANAGER, ClusterObject
+from exporter.model.objects import FIELD_MANAGER
 
 Json = Mapping[str, Any]
 
@@ -15,10 +15,6 @@ _ROOMY_DATA_BYTES = 1000 * 1024
 _ROOMY_ANNOTATION_BYTES = 250 * 1024
 # Other annotations change often and can be large. "exporter" also catches misspellings of our own prefixes.
 _ANNOTATION_MARKS = ("exporter", "service.beta.", "service.alpha.", "cloud.google.com/", "kubernetes.io/ingress.")
-
-
-def decode(kind: str, body: Json) -> ClusterObject:
-    return _DECODERS[kind](body)
 
 
 def _part(parent: Json, *path: str) -> Json:
@@ -36,7 +32,7 @@ def _annotations(metadata: Json) -> dict[str, str]:
     return {name: value for name, value in found if any(mark in name for mark in _ANNOTATION_MARKS)}
 
 
-def _identity(body: Json) -> dict[str, Any]:
+def identity(body: Json) -> dict[str, Any]:
     metadata = body["metadata"]
     created = datetime.fromisoformat(stamp.upper()) if (stamp := metadata.get("creationTimestamp")) else None
     return {
@@ -48,7 +44,7 @@ def _identity(body: Json) -> dict[str, Any]:
     }
 
 
-def _status(body: Json) -> objects.AddressStatus:
+def address_status(body: Json) -> objects.AddressStatus:
     entries = _items(_part(body, "status", "loadBalancer"), "ingress")
     if not entries:
         return objects.AddressStatus()
@@ -61,13 +57,13 @@ def _status(body: Json) -> objects.AddressStatus:
     return objects.AddressStatus(addresses, ours=writers == [FIELD_MANAGER])
 
 
-def _service(body: Json) -> objects.Service:
+def service(body: Json) -> objects.Service:
     spec = _part(body, "spec")
     kind = spec.get("type") or "ClusterIP"
     timeout = _part(spec, "sessionAffinityConfig", "clientIP").get("timeoutSeconds") or DEFAULT_AFFINITY_SECONDS
     allocates = kind == "LoadBalancer" and spec.get("allocateLoadBalancerNodePorts") is not False
     return objects.Service(
-        **_identity(body),
+        **identity(body),
         type=kind,
         ports=tuple(
             objects.ServicePort(
@@ -90,11 +86,11 @@ def _service(body: Json) -> objects.Service:
         allocates_node_ports=kind == "NodePort" or allocates,
         ip_families=tuple(_items(spec, "ipFamilies")),
         ip_family_policy=spec.get("ipFamilyPolicy") or "",
-        status=_status(body),
+        status=address_status(body),
     )
 
 
-def _node(body: Json) -> objects.Node:
+def node(body: Json) -> objects.Node:
     metadata, spec, status = body["metadata"], _part(body, "spec"), _part(body, "status")
     internal = [each.get("address") for each in _items(status, "addresses") if each.get("type") == "InternalIP"]
     return objects.Node(
@@ -115,11 +111,11 @@ def _ingress_backend(backend: Json) -> objects.IngressBackend:
     return objects.IngressBackend(name, port.get("name") or str(port.get("number") or ""))
 
 
-def _ingress(body: Json) -> objects.Ingress:
+def ingress(body: Json) -> objects.Ingress:
     spec = _part(body, "spec")
     rules = _items(spec, "rules")
     return objects.Ingress(
-        **_identity(body),
+        **identity(body),
         api_version=body.get("apiVersion") or objects.INGRESS_VERSION,
         class_name=spec.get("ingressClassName") or "",
         hosts=tuple(dict.fromkeys(rule["host"] for rule in rules if rule.get("host"))),
@@ -135,7 +131,7 @@ def _ingress(body: Json) -> objects.Ingress:
         ),
         default_backend=_ingress_backend(spec["defaultBackend"]) if spec.get("defaultBackend") else None,
         tls=tuple(tuple(_items(entry, "hosts")) for entry in _items(spec, "tls")),
-        status=_status(body),
+        status=address_status(body),
     )
 
 
@@ -151,9 +147,9 @@ def _why_unwritable(body: Json) -> str:
     return "it is nearly full" if data > _ROOMY_DATA_BYTES or notes > _ROOMY_ANNOTATION_BYTES else ""
 
 
-def _config_map(body: Json) -> objects.ConfigMap:
+def config_map(body: Json) -> objects.ConfigMap:
     return objects.ConfigMap(
-        **_identity(body),
+        **identity(body),
         labels=_part(body, "metadata", "labels"),
         data=_part(body, "data"),
         unwritable=_why_unwritable(body),
@@ -161,7 +157,7 @@ def _config_map(body: Json) -> objects.ConfigMap:
     )
 
 
-def _endpoint_slice(body: Json) -> objects.EndpointSlice:
+def endpoint_slice(body: Json) -> objects.EndpointSlice:
     endpoints = []
     for each in _items(body, "endpoints"):
         conditions = _part(each, "conditions")
@@ -171,7 +167,7 @@ def _endpoint_slice(body: Json) -> objects.EndpointSlice:
         for address in _items(each, "addresses")[:1]:
             endpoints.append(objects.SliceEndpoint(address, each.get("nodeName") or "", ready, serving))
     return objects.EndpointSlice(
-        **_identity(body),
+        **identity(body),
         service=_part(body, "metadata", "labels").get("kubernetes.io/service-name", ""),
         family=body.get("addressType") or "IPv4",
         ports={port.get("name") or "": port["port"] for port in _items(body, "ports") if port.get("port")},
@@ -200,21 +196,11 @@ def _probes(container: Json) -> Iterator[objects.Probe]:
         )
 
 
-def _pod(body: Json) -> objects.Pod:
+def pod(body: Json) -> objects.Pod:
     finished = _part(body, "status").get("phase") in ("Succeeded", "Failed")
     return objects.Pod(
-        **_identity(body),
+        **identity(body),
         labels=_part(body, "metadata", "labels"),
         live=not finished and not body["metadata"].get("deletionTimestamp"),
         probes=tuple(probe for each in _items(_part(body, "spec"), "containers") for probe in _probes(each)),
     )
-
-
-_DECODERS: dict[str, Callable[[Json], ClusterObject]] = {
-    "Service": _service,
-    "Node": _node,
-    "Ingress": _ingress,
-    "ConfigMap": _config_map,
-    "EndpointSlice": _endpoint_slice,
-    "Pod": _pod,
-}

@@ -40,6 +40,13 @@ class AddressStatus:
     ours: bool = False  # we wrote it
 
 
+@dataclass(frozen=True, kw_only=True)
+class WithStatus(Namespaced):
+    """An object that has a `status.loadBalancer`."""
+
+    status: AddressStatus
+
+
 @dataclass(frozen=True)
 class ServicePort:
     name: str
@@ -55,7 +62,7 @@ class ServicePort:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Service(Namespaced):
+class Service(WithStatus):
     kind: ClassVar[str] = "Service"
     type: str
     ports: tuple[ServicePort, ...]
@@ -69,7 +76,6 @@ class Service(Namespaced):
     allocates_node_ports: bool
     ip_families: tuple[str, ...]
     ip_family_policy: str
-    status: AddressStatus
 
     def port_named(self, name: str) -> ServicePort | None:
         return next((port for port in self.ports if port.name == name), None)
@@ -111,7 +117,7 @@ class IngressPath:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Ingress(Namespaced):
+class Ingress(WithStatus):
     kind: ClassVar[str] = "Ingress"
     class_name: str
     hosts: tuple[str, ...]
@@ -119,7 +125,6 @@ class Ingress(Namespaced):
     default_backend: IngressBackend | None
     tls: tuple[tuple[str, ...], ...]  # the hosts of each entry
     api_version: str  # a manifest may have a retired one
-    status: AddressStatus
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,7 +174,7 @@ class Pod(Namespaced):
     probes: tuple[Probe, ...]
 
 
-ClusterObject = Service | Node | Ingress | ConfigMap | EndpointSlice | Pod
+ClusterObject = Namespaced | Node
 
 
 @dataclass(frozen=True)

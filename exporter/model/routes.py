@@ -14,7 +14,7 @@ from exporter.model.fields import Address, CheckPath, Host, HostHeader, Name, Ne
 
 VERSION = 1
 
-RouteKind = Literal["Service", "Ingress", "ConfigMap", "Default"]
+RouteKind = Annotated[str, Field(pattern=r"^[A-Z][A-Za-z0-9]{0,62}$")]  # a source's kind, or Default
 Protocol = Literal["tcp", "http", "https"]
 Match = Literal["exact", "prefix", "default", "fallback"]
 

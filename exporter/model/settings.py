@@ -4,9 +4,20 @@ import difflib
 import itertools
 import re
 from collections.abc import Iterator, Mapping
+from types import UnionType
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic.alias_generators import to_camel
 from pydantic_core import ErrorDetails
 
@@ -16,6 +27,7 @@ from exporter.model.key_template import parse_template
 from exporter.model.keys import key_problem
 from exporter.model.pools import Pool, parse_range
 from exporter.model.selectors import LABEL_KEY, LABEL_VALUE, parse_selector
+from exporter.model.targets import DEFAULT_TARGET, target_named, target_names
 
 BackendMode = Literal["nodes", "ready-nodes", "endpoint-nodes", "pods"]
 
@@ -56,6 +68,11 @@ def _check_range(text: str) -> None:
         raise ValueError(f"{error}; write a CIDR or first-last") from None
 
 
+def _check_target(name: str) -> None:
+    if name not in target_names():
+        raise ValueError(f"no target has that name{suggestion(name, target_names())}")
+
+
 def _no_boolean(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("write a number")
@@ -65,6 +82,7 @@ def _no_boolean(value: Any) -> Any:
 _one_or_many = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 _empty_as_unset = BeforeValidator(lambda value: None if value == "" else value)
 _DNS_LABEL = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
+_OPTIONS = "<target>"
 _WORD = r"[A-Za-z0-9][-A-Za-z0-9_.]{0,127}"
 
 Word = Annotated[str, _matching(_WORD, "use letters, digits, '-', '_' and '.', starting with a letter or digit")]
@@ -83,11 +101,11 @@ LabelValue = Annotated[str, _matching(LABEL_VALUE.pattern, "use up to 63 letters
 Digest = Annotated[str, _matching(r"[a-z]+-[0-9a-f]{12}", "paste a digest that a guard printed")]
 
 
-class _Section(BaseModel):
+class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", alias_generator=to_camel)
 
 
-class Toleration(_Section):
+class Toleration(Section):
     key: Annotated[LabelKey | None, _empty_as_unset] = None
     operator: Annotated[Literal["Equal", "Exists"] | None, _empty_as_unset] = None
     value: LabelValue | None = None
@@ -95,7 +113,7 @@ class Toleration(_Section):
     toleration_seconds: Number | None = None
 
 
-class InCluster(_Section):
+class InCluster(Section):
     """Runs a balancer's agent as a DaemonSet."""
 
     image: Annotated[str, _matching(r"\S+", "write an image's name, with no spaces")]
@@ -116,7 +134,7 @@ class InCluster(_Section):
     status_port: Port = 9180
 
 
-class Balancer(_Section):
+class Balancer(Section):
     address: Address
     http_port: Port = 80
     https_port: Port = 443
@@ -129,9 +147,25 @@ class Balancer(_Section):
     ingresses: bool = True
     config_maps: bool = True
     kubernetes: InCluster | None = None
+    target: Annotated[str, _checked_by(_check_target)] = DEFAULT_TARGET
+    options: Any = Field(default=None, validate_default=True, alias=_OPTIONS)  # written under the target's name
+
+    @model_validator(mode="before")
+    @classmethod
+    def _find_options(cls, given: Any) -> Any:
+        target = given.get("target", DEFAULT_TARGET) if isinstance(given, dict) else None
+        if target in target_names() and target_named(str(target)).options:
+            return {_OPTIONS if key == target else key: value for key, value in given.items()}
+        return given
+
+    @field_validator("options")
+    @classmethod
+    def _read_options(cls, given: Any, info: ValidationInfo) -> Any:
+        model = target_named(info.data["target"]).options if "target" in info.data else None
+        return model.model_validate({} if given is None else given) if model else None
 
 
-class Settings(_Section):
+class Settings(Section):
     cluster_id: Word
     kv_prefix: Annotated[str, _checked_by(_check_prefix)] = "kube-service-exporter"
     services_key_template: Annotated[str, _checked_by(parse_template)] = ""
@@ -175,7 +209,7 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
     try:
         settings = Settings.model_validate({key: value for key, value in values.items() if value is not None})
     except ValidationError as error:
-        raise ExporterError(*map(_describe, error.errors()), *_clashes_among(values)) from None
+        raise ExporterError(*(_describe(each, values) for each in error.errors()), *_clashes_among(values)) from None
     if problems := list(_clashes(settings.balancers, settings.pools)):
         raise ExporterError(*problems)
     return settings
@@ -223,13 +257,31 @@ def suggestion(word: str, known: Any) -> str:
     return f"; use one of {', '.join(sorted(known))}" if by_lower else ""
 
 
-def _describe(error: ErrorDetails) -> str:
+def _is_section(kind: Any) -> bool:
+    return hasattr(kind, "model_fields")
+
+
+def _known_beside(path: list[int | str], target: str | None) -> list[str]:
+    """The settings of the section that holds the last part of `path`."""
+    kind: Any = Settings
+    for part in path[:-1]:
+        if part == _OPTIONS and target:
+            kind = target_named(target).options
+        elif _is_section(kind):
+            kind = next(each.annotation for name, each in kind.model_fields.items() if part in (name, each.alias))
+            kind = get_args(kind)[0] if isinstance(kind, UnionType) else kind
+        else:  # a mapping or a list of sections
+            kind = next(filter(_is_section, get_args(kind)))
+    return [each.alias or name for name, each in kind.model_fields.items() if each.alias != _OPTIONS]
+
+
+def _describe(error: ErrorDetails, values: Mapping[str, Any]) -> str:
     path = [part for part in error["loc"] if part != "[key]"]
+    target = values["balancers"][path[1]].get("target") if _OPTIONS in path else None
     place = "exporter:" + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)[1:]
+    place = place.replace(_OPTIONS, str(target))
     if error["type"] == "extra_forbidden":
-        sections: dict[int, type[_Section]] = {1: Settings, 3: Balancer, 4: InCluster, 6: Toleration}
-        section = sections[len(path)]
-        return f"{place}: unknown setting{suggestion(str(path[-1]), [to_camel(name) for name in section.model_fields])}"
+        return f"{place}: unknown setting{suggestion(str(path[-1]), _known_beside(path, target))}"
     if error["type"] == "missing":
         return f"{place} is required; add it to the stack's config"
     if error["input"] == "":

@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from exporter.model import annotations
 from exporter.model.balancer_keys import parse_key
 from exporter.model.findings import Broken
-from exporter.model.objects import ConfigMap, Ingress, Snapshot
+from exporter.model.objects import Snapshot
 from exporter.model.published import Published
 from exporter.model.routes import Route, UnreadableDocument, decode
 from exporter.model.settings import Balancer, Settings
 from exporter.sources.backends import backend_mode
-from exporter.sources.classes import choose, claimable
-from exporter.sources.config_map import target_of
-from exporter.sources.ingress import backends_of, parse_default_backend
+from exporter.sources.ingress import parse_default_backend
+from exporter.sources.registry import SOURCES, choose, claimable
 
 
 @dataclass(frozen=True)
@@ -25,14 +24,14 @@ class Needs:
     probes: frozenset[str]  # whose pods' readiness probes give a health check
 
 
+def listings(settings: Settings) -> dict[str, str]:
+    """The kinds that are listed whole, each with its label selector."""
+    by_source = {kind: each.label_selector(settings) for kind, each in SOURCES.items() if each.is_listed(settings)}
+    return {"Service": "", "Node": ""} | by_source
+
+
 def listed_kinds(settings: Settings) -> list[str]:
-    """The kinds that are listed whole."""
-    kinds = ["Service", "Node"]
-    if any(balancer.ingresses for balancer in settings.balancers.values()):
-        kinds.append("Ingress")
-    if any(balancer.config_maps for balancer in settings.balancers.values()):
-        kinds.append("ConfigMap")
-    return kinds
+    return list(listings(settings))
 
 
 def outside_services(settings: Settings, snapshot: Snapshot) -> set[str]:
@@ -65,16 +64,10 @@ def _backend_services(settings: Settings, snapshot: Snapshot) -> Iterator[tuple[
     for target in claimable(settings, snapshot):
         if not (name := choose(target, settings).balancer):
             continue
-        balancer = settings.balancers[name]
-        if isinstance(target, Ingress):
-            yield from ((f"{target.namespace}/{each.service}", balancer, True) for each in backends_of(target))
-        elif isinstance(target, ConfigMap):
-            with suppress(Broken):
-                yield target_of(target, settings), balancer, False
-        else:
-            yield target.ref, balancer, False
-            if reference := annotations.ingress_reference(target):
-                yield reference[0], balancer, False
+        source = SOURCES[target.kind]
+        with suppress(Broken):
+            for service in source.services(target, settings):
+                yield service, settings.balancers[name], source.checks_by_probe
 
 
 def _published_pod_backends(settings: Settings, published: Published) -> Iterator[str]:

@@ -25,8 +25,21 @@ def stack_outputs(plan: Plan, datacenter: str) -> dict[str, Any]:
     if settings.balancers:
         outputs["routes"] = len(plan.routes)
         outputs["addresses"] = {each.owner: list(each.route.leases) for each in plan.routes if each.route.leases}
+        outputs["hosts"] = served_hosts(plan)
         outputs["firewall"] = {name: _openings(name, plan.routes) for name in settings.balancers}
     return outputs
+
+
+def served_hosts(plan: Plan) -> dict[str, list[str]]:
+    """The addresses at which each host is served."""
+    found: dict[str, set[str]] = {}
+    for each in plan.routes:
+        for listener in each.route.listeners:
+            address = listener.address or plan.settings.balancers[each.balancer].address
+            for rule in listener.rules:
+                if rule.host:
+                    found.setdefault(rule.host, set()).add(address)
+    return {host: sorted(found[host]) for host in sorted(found)}
 
 
 def _openings(balancer: str, routes: Sequence[ServedRoute]) -> dict[str, list[int]]:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Literal
 
 from exporter.model.findings import Finding
-from exporter.model.objects import ConfigMap, Ingress, Service
+from exporter.model.objects import ConfigMap, WithStatus
 from exporter.model.published import Entry, Instance
 from exporter.model.routes import Route
 from exporter.model.settings import Settings
@@ -65,7 +65,7 @@ class ServedRoute:
 class Status:
     """The addresses for an object's `status.loadBalancer`."""
 
-    target: Service | Ingress
+    target: WithStatus
     addresses: tuple[str, ...]
     after_key: str | None  # the route to publish first
 

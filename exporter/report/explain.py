@@ -8,7 +8,7 @@ from exporter.model.balancer_keys import group_key, parse_key
 from exporter.model.claims import socket_text
 from exporter.model.fields import UNASSIGNED, UNASSIGNED_TEXT
 from exporter.model.keys import belongs_to_cluster, is_service_key, owner_flags
-from exporter.model.objects import ConfigMap, Node, Service
+from exporter.model.objects import Namespaced, Node, Service
 from exporter.model.published import json_object
 from exporter.model.routes import Backend
 from exporter.model.selectors import parse_selector
@@ -17,24 +17,22 @@ from exporter.pipeline import Run
 from exporter.plan.result import Plan, ServedRoute
 from exporter.plan.routing.groups import exclusion
 from exporter.report.table import Line
-from exporter.sources.classes import Claimable, choose
+from exporter.sources.registry import SOURCES, choose
 
-_KINDS = {
-    **dict.fromkeys(("service", "services", "svc"), "Service"),
-    **dict.fromkeys(("ingress", "ingresses", "ing"), "Ingress"),
-    **dict.fromkeys(("configmap", "configmaps", "cm"), "ConfigMap"),
-}
 _MOST_NODES = 200
 
 
 def explain(run: Run, name: str) -> list[Line]:
     """`name` is namespace/name, Kind/namespace/name or Node/name. Without a kind, every kind of that name."""
-    objects = [each for each in run.inputs.snapshot.objects if isinstance(each, Claimable | Node)]
+    objects = [each for each in run.inputs.snapshot.objects if isinstance(each, Node) or each.kind in SOURCES]
+    kinds = {
+        word: kind for kind, each in SOURCES.items() for word in (kind.lower(), each.kind.plural, *each.short_names)
+    }
     parts = name.split("/")
-    if len(parts) == 3 and parts[0].lower() in _KINDS:
-        owners = ["/".join([_KINDS[parts[0].lower()], *parts[1:]])]
+    if len(parts) == 3 and parts[0].lower() in kinds:
+        owners = ["/".join([kinds[parts[0].lower()], *parts[1:]])]
     elif len(parts) == 2 and parts[0] not in ("Cluster", "Balancer"):
-        owners = [f"{kind}/{name}" for kind in dict.fromkeys(_KINDS.values())]
+        owners = [f"{kind}/{name}" for kind in SOURCES]
         if parts[0].lower() == "node":  # A namespace may have that name too, but not with a capital.
             owners = [f"Node/{parts[1]}", *(owners if parts[0] == "node" else ())]
     else:
@@ -67,7 +65,7 @@ def _absent(run: Run, owners: list[str], known: list[str]) -> list[Line]:
     ]
 
 
-def _object(target: Claimable, run: Run) -> Iterator[str]:
+def _object(target: Namespaced, run: Run) -> Iterator[str]:
     plan, settings = run.plan, run.plan.settings
     keys = [key for key, entry in plan.entries.items() if entry.owner == target.owner]
     keys += [change.key for change in plan.changes if change.owner == target.owner and change.key not in keys]
@@ -105,10 +103,9 @@ def _export_state(service: Service, plan: Plan, records: list[str]) -> str:
     return "not published, for the reason below"
 
 
-def _route_state(target: Claimable, plan: Plan, routes: list[ServedRoute]) -> str:
-    label = plan.settings.config_map_label
-    if isinstance(target, ConfigMap) and not parse_selector(label).matches(target.labels):
-        return f"not served: it lacks the label {label}"
+def _route_state(target: Namespaced, plan: Plan, routes: list[ServedRoute]) -> str:
+    if reason := SOURCES[target.kind].ignores(target, plan.settings):
+        return f"not served: {reason}"
     choice = choose(target, plan.settings)
     if routes:
         return f"served by {routes[0].balancer}: {'with its last good route' if routes[0].held else choice.reason}"

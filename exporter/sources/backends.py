@@ -1,16 +1,18 @@
 """Where one port of a Service is reached: on which nodes, or at its pods."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from exporter.model import annotations
+from exporter.model.balancer_keys import group_name
 from exporter.model.findings import Broken, Findings, Pending, quoted
 from exporter.model.objects import Node, Service, ServicePort, Snapshot
 from exporter.model.published import Published, json_object
-from exporter.model.routes import Backend, HealthCheck
+from exporter.model.routes import Backend, Group, HealthCheck
 from exporter.model.selectors import parse_selector
 from exporter.model.settings import BACKEND_MODES, BackendMode, Balancer
-from exporter.plan.routing.groups import Groups, group_name
+from exporter.model.targets import Support, target_named
 from exporter.sources.endpoints import node_endpoints, pod_endpoints
 
 BACKEND_TYPE = "service.beta.kubernetes.io/backend-type"
@@ -37,6 +39,19 @@ def backend_mode(service: Service, port: ServicePort, balancer: Balancer, for_in
     )
 
 
+class NodeGroups(Protocol):
+    """One balancer's node groups, which the planner makes as sources ask for them."""
+
+    @property
+    def eligible(self) -> Mapping[str, Node]: ...
+
+    def define(self, selector: str, ready_only: bool) -> str: ...
+
+    def get(self, name: str) -> Group | None: ...
+
+    def key(self, name: str) -> str: ...
+
+
 @dataclass(frozen=True)
 class BackendMaker:
     """Makes the backends of one object on one balancer."""
@@ -44,10 +59,14 @@ class BackendMaker:
     owner: str
     balancer_name: str
     balancer: Balancer
-    groups: Groups
+    groups: NodeGroups
     snapshot: Snapshot
     published: Published
     findings: Findings
+
+    @property
+    def support(self) -> Support:
+        return target_named(self.balancer.target).support
 
     def make(
         self,

@@ -1,17 +1,9 @@
 """Which balancer claims an object."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from exporter.model import annotations
-from exporter.model.objects import ConfigMap, Ingress, Service, Snapshot
-from exporter.model.selectors import parse_selector
-from exporter.model.settings import Settings
-
-FOREIGN_CLASS = "service.beta.kubernetes.io/class"
-INGRESS_CLASS = "kubernetes.io/ingress.class"
-
-Claimable = Service | Ingress | ConfigMap
+from exporter.model.settings import Balancer, Settings
 
 
 @dataclass(frozen=True)
@@ -20,38 +12,6 @@ class Choice:
     reason: str
     asked: tuple[str, ...] = ()  # the classes that named no balancer
     as_exported: bool = False
-
-
-def claimable(settings: Settings, snapshot: Snapshot) -> Iterator[Claimable]:
-    """The oldest first."""
-    label = parse_selector(settings.config_map_label)
-    labelled = [each for each in snapshot.config_maps if label.matches(each.labels)]
-    found: list[Claimable] = [*snapshot.services.values(), *snapshot.ingresses, *labelled] if settings.balancers else []
-    return (each for each in sorted(found, key=lambda each: each.seniority) if settings.covers(each.namespace))
-
-
-def choose(target: Claimable, settings: Settings) -> Choice:
-    if isinstance(target, Service):
-        return _for_exported(target, settings)
-    if isinstance(target, Ingress):
-        choice = _by_class(target.class_name or target.annotations.get(INGRESS_CLASS, ""), settings)
-    else:
-        choice = _by_class(target.data.get("class", "").strip(), settings)
-    if choice.balancer:
-        balancer = settings.balancers[choice.balancer]
-        if not (balancer.ingresses if isinstance(target, Ingress) else balancer.config_maps):
-            return Choice(None, f"balancer {choice.balancer} is set not to serve this kind")
-    return choice
-
-
-def as_load_balancer(service: Service, settings: Settings) -> Choice:
-    if service.type != "LoadBalancer":
-        return Choice(None, f"it is a {service.type} that is not exported with a balancer's class")
-    if service.annotations.get(FOREIGN_CLASS):
-        return Choice(None, f"its annotation {FOREIGN_CLASS} gives it to another controller")
-    if not service.load_balancer_class and service.annotations.get(annotations.CLASS):
-        return Choice(None, f"its annotation {annotations.CLASS} keeps it from the default balancer")
-    return _by_class(service.load_balancer_class, settings)
 
 
 def near_miss(choice: Choice, settings: Settings) -> tuple[str, str] | None:
@@ -63,19 +23,13 @@ def near_miss(choice: Choice, settings: Settings) -> tuple[str, str] | None:
     return None
 
 
-def _for_exported(service: Service, settings: Settings) -> Choice:
-    # An `exported` that is not a boolean still claims the Service, so that its route is held.
-    exported = annotations.BOOLEANS.get(service.annotations.get(annotations.EXPORTED, "false"), True)
-    name = service.annotations.get(annotations.CLASS, "")
-    if not (name and exported and service.type in ("NodePort", "LoadBalancer")):
-        return as_load_balancer(service, settings)
-    if name in settings.balancers:
-        return Choice(name, f"it is exported with the class {name}", as_exported=True)
-    other = as_load_balancer(service, settings)
-    return other if other.balancer else Choice(None, _by_class(name, settings).reason, (name, *other.asked))
+def if_serving(choice: Choice, settings: Settings, serves: Callable[[Balancer], bool]) -> Choice:
+    if choice.balancer and not serves(settings.balancers[choice.balancer]):
+        return Choice(None, f"balancer {choice.balancer} is set not to serve this kind")
+    return choice
 
 
-def _by_class(name: str, settings: Settings) -> Choice:
+def by_class(name: str, settings: Settings) -> Choice:
     if name in settings.balancers:
         return Choice(name, f"its class is {name}")
     if name:

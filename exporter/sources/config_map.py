@@ -2,19 +2,67 @@
 
 import difflib
 import re
+from collections.abc import Mapping
 
 from exporter.model.exported_service import missing_service
-from exporter.model.findings import Broken, quoted
+from exporter.model.findings import Broken, Findings, quoted
+from exporter.model.kinds import KINDS
 from exporter.model.objects import ConfigMap, Service, ServicePort
 from exporter.model.routes import VERSION, HealthCheck, Listener, Route, Rule
+from exporter.model.selectors import parse_selector
 from exporter.model.settings import Settings
 from exporter.sources.backends import BackendMaker
+from exporter.sources.classes import Choice, by_class, if_serving
 from exporter.sources.draft import AddressWish, Draft, checked_port
-from exporter.sources.service import source_ranges, tcp_ports
+from exporter.sources.interface import ShownLease, Source
+from exporter.sources.ports import source_ranges, tcp_ports
 
 ADDRESS_KEY = "bind-ip"
 STATUS_KEY = "status"
 _KEYS = ("target-service-name", "namespace", "bind-port", "target-port-name", "class", ADDRESS_KEY, STATUS_KEY)
+
+
+class ConfigMapSource(Source[ConfigMap]):
+    kind = KINDS["ConfigMap"]
+    short_names = ("cm",)
+
+    def is_listed(self, settings: Settings) -> bool:
+        return any(balancer.config_maps for balancer in settings.balancers.values())
+
+    def label_selector(self, settings: Settings) -> str:
+        return settings.config_map_label
+
+    def ignores(self, found: ConfigMap, settings: Settings) -> str | None:
+        label = settings.config_map_label
+        return None if parse_selector(label).matches(found.labels) else f"it lacks the label {label}"
+
+    def choose(self, found: ConfigMap, settings: Settings) -> Choice:
+        return if_serving(by_class(_value(found, "class"), settings), settings, lambda balancer: balancer.config_maps)
+
+    def services(self, found: ConfigMap, settings: Settings) -> list[str]:
+        return [target_of(found, settings)]
+
+    def draft(self, found: ConfigMap, choice: Choice, settings: Settings, maker: BackendMaker) -> Draft:
+        return config_map_draft(found, settings, maker)
+
+    def shown_lease(self, found: ConfigMap, choice: Choice) -> ShownLease:
+        return ShownLease((found.data.get(ADDRESS_KEY, ""),), tenant_can_write=True)
+
+    def write_back(
+        self, found: ConfigMap, addresses: tuple[str, ...], error: str | None, findings: Findings
+    ) -> Mapping[str, str] | None:
+        if found.unwritable:
+            findings.warn(
+                found.owner,
+                f"{ADDRESS_KEY} and {STATUS_KEY} are not written back: {found.unwritable}; see the stack's outputs",
+            )
+            # Dropping an earlier patch would try to remove its keys, and fail every run.
+            written = {name: found.data[name] for name in (ADDRESS_KEY, STATUS_KEY) if name in found.data}
+            return written if found.patched else None
+        if not (addresses or error):
+            return None
+        address = {ADDRESS_KEY: addresses[0]} if addresses else {}
+        return address | {STATUS_KEY: f"ERROR : {error:.1000}" if error else "SUCCESS"}
 
 
 def target_of(config_map: ConfigMap, settings: Settings) -> str:

@@ -28,6 +28,7 @@ class Draft:
     balancer: str
     route: Route  # with `wish`, its listeners have no address yet
     wish: AddressWish | None = None
+    by_rule: bool = False  # it is served with whichever rules it wins, instead of whole or not at all
 
 
 def checked_host(text: str, where: str) -> str:

@@ -5,14 +5,38 @@ from collections.abc import Iterable
 
 from exporter.model import annotations
 from exporter.model.findings import Broken, quoted
+from exporter.model.kinds import KINDS
 from exporter.model.objects import INGRESS_VERSION, Ingress, IngressBackend, IngressPath
 from exporter.model.routes import VERSION, Listener, Match, Route, Rule
+from exporter.model.settings import Settings
 from exporter.sources.backends import BackendMaker
+from exporter.sources.classes import Choice, by_class, if_serving
 from exporter.sources.draft import Draft, checked_host, checked_path, route_attributes
 from exporter.sources.ingress_backends import http_backend
+from exporter.sources.interface import Source
 
+INGRESS_CLASS = "kubernetes.io/ingress.class"
 ALLOW_HTTP = "kubernetes.io/ingress.allow-http"
 MAX_RULES = 10_000  # more than fit in one Consul value
+
+
+class IngressSource(Source[Ingress]):
+    kind = KINDS["Ingress"]
+    short_names = ("ing",)
+    checks_by_probe = True
+
+    def is_listed(self, settings: Settings) -> bool:
+        return any(balancer.ingresses for balancer in settings.balancers.values())
+
+    def choose(self, found: Ingress, settings: Settings) -> Choice:
+        choice = by_class(found.class_name or found.annotations.get(INGRESS_CLASS, ""), settings)
+        return if_serving(choice, settings, lambda balancer: balancer.ingresses)
+
+    def services(self, found: Ingress, settings: Settings) -> list[str]:
+        return [f"{found.namespace}/{each.service}" for each in backends_of(found)]
+
+    def draft(self, found: Ingress, choice: Choice, settings: Settings, maker: BackendMaker) -> Draft:
+        return ingress_draft(found, maker)
 
 
 def ingress_draft(ingress: Ingress, maker: BackendMaker) -> Draft:
@@ -39,7 +63,7 @@ def ingress_draft(ingress: Ingress, maker: BackendMaker) -> Draft:
         backends={name: http_backend(ingress.namespace, wanted[name], maker) for name in sorted(used)},
         attributes=route_attributes(attributes),
     )
-    return Draft(ingress.owner, maker.balancer_name, route)
+    return Draft(ingress.owner, maker.balancer_name, route, by_rule=True)
 
 
 def default_backend_draft(setting: str, maker: BackendMaker) -> Draft:

@@ -1,20 +1,75 @@
 """Routes for exported Services and for `type: LoadBalancer` Services."""
 
 import ipaddress
-from collections.abc import Sequence
+from collections.abc import Iterator
 
 from exporter.model import annotations
 from exporter.model.annotations import Options
 from exporter.model.exported_service import find_target
-from exporter.model.fields import canonical_address, canonical_network
+from exporter.model.fields import canonical_address
 from exporter.model.findings import Broken, quoted
+from exporter.model.kinds import KINDS
 from exporter.model.objects import Service, ServicePort
 from exporter.model.routes import VERSION, Backend, HealthCheck, Listener, Protocol, Route, Rule
-from exporter.model.settings import Balancer
+from exporter.model.settings import Balancer, Settings
 from exporter.sources.backends import BackendMaker
+from exporter.sources.classes import Choice, by_class
 from exporter.sources.draft import AddressWish, Draft, checked_host, checked_path, checked_port, route_attributes
+from exporter.sources.interface import ShownLease, Source
+from exporter.sources.ports import source_ranges, tcp_ports
 
-SOURCE_RANGES = "service.beta.kubernetes.io/load-balancer-source-ranges"
+FOREIGN_CLASS = "service.beta.kubernetes.io/class"
+
+
+class ServiceSource(Source[Service]):
+    kind = KINDS["Service"]
+    short_names = ("svc",)
+
+    def choose(self, found: Service, settings: Settings) -> Choice:
+        return _for_exported(found, settings)
+
+    def services(self, found: Service, settings: Settings) -> Iterator[str]:
+        yield found.ref
+        if reference := annotations.ingress_reference(found):
+            yield reference[0]
+
+    def draft(self, found: Service, choice: Choice, settings: Settings, maker: BackendMaker) -> Draft:
+        return exported_draft(found, maker) if choice.as_exported else load_balancer_draft(found, maker)
+
+    def unclaimed_warning(self, found: Service, settings: Settings) -> str | None:
+        notes = found.annotations
+        if notes.get(annotations.CLASS) in settings.balancers and annotations.EXPORTED not in notes:
+            return f'it names a balancer, but is not exported; add {annotations.EXPORTED}: "true"'
+        return None
+
+    def shown_lease(self, found: Service, choice: Choice) -> ShownLease | None:
+        ports = tuple(port.port for port in found.ports)
+        return None if choice.as_exported else ShownLease(found.status.addresses, ports, found.status.ours)
+
+    def has_status(self, found: Service, settings: Settings) -> bool:
+        return as_load_balancer(found, settings).balancer is not None
+
+
+def _for_exported(service: Service, settings: Settings) -> Choice:
+    # An `exported` that is not a boolean still claims the Service, so that its route is held.
+    exported = annotations.BOOLEANS.get(service.annotations.get(annotations.EXPORTED, "false"), True)
+    name = service.annotations.get(annotations.CLASS, "")
+    if not (name and exported and service.type in ("NodePort", "LoadBalancer")):
+        return as_load_balancer(service, settings)
+    if name in settings.balancers:
+        return Choice(name, f"it is exported with the class {name}", as_exported=True)
+    other = as_load_balancer(service, settings)
+    return other if other.balancer else Choice(None, by_class(name, settings).reason, (name, *other.asked))
+
+
+def as_load_balancer(service: Service, settings: Settings) -> Choice:
+    if service.type != "LoadBalancer":
+        return Choice(None, f"it is a {service.type} that is not exported with a balancer's class")
+    if service.annotations.get(FOREIGN_CLASS):
+        return Choice(None, f"its annotation {FOREIGN_CLASS} gives it to another controller")
+    if not service.load_balancer_class and service.annotations.get(annotations.CLASS):
+        return Choice(None, f"its annotation {annotations.CLASS} keeps it from the default balancer")
+    return by_class(service.load_balancer_class, settings)
 
 
 def exported_draft(service: Service, maker: BackendMaker) -> Draft:
@@ -43,30 +98,6 @@ def load_balancer_draft(service: Service, maker: BackendMaker) -> Draft:
     listeners = [Listener(protocol=protocol, port=port.port, rules=(Rule(backend=port.label),)) for port in ports]
     backends = {port.label: _backend(service, port, options, maker) for port in ports}
     return Draft(service.owner, maker.balancer_name, _route(service, options, listeners, backends, maker), wish)
-
-
-def tcp_ports(service: Service, ports: Sequence[ServicePort], maker: BackendMaker) -> list[ServicePort]:
-    refusals = [
-        f"port {port.label} of {service.ref} is {port.protocol}, and balancer {maker.balancer_name} serves only TCP; "
-        "move that port to a Service of another class"
-        for port in ports
-        if port.protocol != "TCP"
-    ]
-    if len(refusals) == len(ports):
-        raise Broken(*refusals or [f"{service.ref} has no ports; add one"])
-    maker.findings.error(maker.owner, *refusals)
-    return [port for port in ports if port.protocol == "TCP"]
-
-
-def source_ranges(service: Service) -> tuple[str, ...]:
-    annotated = service.annotations.get(SOURCE_RANGES, "").strip()
-    found = set()
-    for text in service.source_ranges or (annotated.split(",") if annotated else ()):
-        try:
-            found.add(canonical_network(text.strip() if "/" in text else ""))
-        except ValueError:
-            raise Broken(f"the source range {quoted(text)} is not a CIDR; write one such as 192.0.2.0/24") from None
-    return tuple(sorted(found))
 
 
 def address_wish(service: Service) -> AddressWish:

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 
 from exporter.errors import ExporterError
-from exporter.kube.api import RESOURCES, ApiError, Json, KubeApi, Place
+from exporter.kube.api import ApiError, Json, KubeApi, Place
 from exporter.model.findings import Finding
+from exporter.model.kinds import KINDS
 from exporter.model.objects import FIELD_MANAGER, ClusterObject, Namespaced
 from exporter.pipeline import Run
 from exporter.report.text import plain, shortened
@@ -26,7 +27,8 @@ def event_for(finding: Finding, target: ClusterObject) -> Json:
     namespace, uid = (target.namespace, target.uid) if isinstance(target, Namespaced) else ("", target.name)
     digest = hashlib.sha256(f"{uid} {finding.object} {finding.message}".encode()).hexdigest()[:16]
     now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-    involved = {"apiVersion": RESOURCES[kind][0], "kind": kind, "namespace": namespace, "name": target.name, "uid": uid}
+    version = KINDS[kind].api_version
+    involved = {"apiVersion": version, "kind": kind, "namespace": namespace, "name": target.name, "uid": uid}
     return {
         "apiVersion": "v1",
         "kind": "Event",

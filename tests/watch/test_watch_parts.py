@@ -9,7 +9,7 @@ import pytest
 
 from exporter.config.load import config_from
 from exporter.kube.api import Place
-from exporter.model.decode import decode
+from exporter.model.kinds import decode
 from exporter.model.objects import Snapshot
 from exporter.model.published import Published
 from exporter.plan.planner import Inputs, make_plan

@@ -3,24 +3,26 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from exporter.model.balancer_keys import config_key
+from exporter.model.balancer_keys import config_key, group_name
 from exporter.model.claims import route_claims
 from exporter.model.findings import Findings
 from exporter.model.go_json import without_decomposed
 from exporter.model.keys import cluster_owner, size_problem
-from exporter.model.objects import ConfigMap, Ingress
+from exporter.model.objects import Namespaced
 from exporter.model.published import Entry, owned
 from exporter.model.routes import encode
 from exporter.plan.guards.verdicts import FEW_OBJECTS
 from exporter.plan.result import ServedRoute, Status, Verdict, WriteBack
 from exporter.plan.routing.context import Context
-from exporter.plan.routing.drafting import draft_routes
+from exporter.plan.routing.drafting import Drafts, draft_routes
 from exporter.plan.routing.feedback import plan_feedback
-from exporter.plan.routing.groups import Groups, group_name
+from exporter.plan.routing.groups import Groups
 from exporter.plan.routing.holding import refreshed
 from exporter.plan.routing.leases import Leases
 from exporter.plan.routing.other_clusters import leased_addresses, overlapping_pools, warn_of_disagreements
 from exporter.plan.routing.placing import Placer
+from exporter.sources.interface import ShownLease
+from exporter.sources.registry import SOURCES
 
 
 @dataclass(frozen=True)
@@ -41,10 +43,8 @@ def plan_balancers(context: Context, staying: Collection[str] = ()) -> Balancing
     groups = {name: Groups(context, name, findings) for name in context.configs}
     drafted = draft_routes(context, groups, findings)
     leases = Leases(context, findings)
-    # A status comes before a ConfigMap's bind-ip, which its tenant can write.
-    for target, choice in sorted(drafted.claimed, key=lambda claimed: isinstance(claimed[0], ConfigMap)):
-        if choice.balancer and not choice.as_exported and not isinstance(target, Ingress):
-            leases.restore(target, choice.balancer)
+    for target, shown, balancer in _shown_leases(drafted):
+        leases.restore_shown(target, shown, balancer)
     routes, held = Placer(context, leases, findings).place(drafted.drafts, drafted.broken, staying)
 
     entries: dict[str, Entry] = {}
@@ -66,6 +66,16 @@ def plan_balancers(context: Context, staying: Collection[str] = ()) -> Balancing
     warn_of_disagreements(context, findings)
     verdicts = [*overlapping_pools(context), *leased_addresses(context), *_removed_balancers(context)]
     return Balancing(entries, owners, routes, statuses, write_backs, verdicts, leases.approvals, findings)
+
+
+def _shown_leases(drafted: Drafts) -> list[tuple[Namespaced, ShownLease, str]]:
+    """What only we could have written comes before what a tenant could have."""
+    found = [
+        (target, shown, choice.balancer)
+        for target, choice in drafted.claimed
+        if choice.balancer and (shown := SOURCES[target.kind].shown_lease(target, choice))
+    ]
+    return sorted(found, key=lambda each: each[1].tenant_can_write)
 
 
 def _documents(

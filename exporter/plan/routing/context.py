@@ -13,8 +13,7 @@ from exporter.model.published import Published
 from exporter.model.routes import VERSION, BalancerConfig, D, InClusterAgent, Route, UnreadableDocument, decode
 from exporter.model.settings import InCluster, Settings
 from exporter.plan.guards.verdicts import Guards
-
-_KINDS = {"service": "Service", "ingress": "Ingress", "configmap": "ConfigMap"}
+from exporter.sources.registry import SOURCES
 
 
 @dataclass(frozen=True)
@@ -117,4 +116,5 @@ def _owner(place: BalancerKey) -> str:
     kind, _, name = place.name.partition("/")
     if kind == "default":
         return default_backend_owner(place.balancer)
-    return f"{_KINDS[kind]}/{name}" if kind in _KINDS else cluster_owner(place.cluster)
+    known = next((each for each in SOURCES if each.lower() == kind), None)
+    return f"{known}/{name}" if known else cluster_owner(place.cluster)

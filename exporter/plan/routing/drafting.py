@@ -6,26 +6,23 @@ from functools import partial
 
 from pydantic import ValidationError
 
-from exporter.model import annotations
 from exporter.model.findings import Broken, Findings, Pending, quoted
-from exporter.model.objects import ConfigMap, Ingress, Service
+from exporter.model.objects import Namespaced
 from exporter.model.routes import first_problem
-from exporter.model.settings import Settings
 from exporter.plan.routing.context import Context, default_backend_owner
 from exporter.plan.routing.groups import Groups
 from exporter.sources.backends import BackendMaker
-from exporter.sources.classes import Choice, Claimable, choose, claimable, near_miss
-from exporter.sources.config_map import config_map_draft
+from exporter.sources.classes import Choice, near_miss
 from exporter.sources.draft import Draft
-from exporter.sources.ingress import default_backend_draft, ingress_draft
-from exporter.sources.service import exported_draft, load_balancer_draft
+from exporter.sources.ingress import default_backend_draft
+from exporter.sources.registry import SOURCES, claimable
 
 
 @dataclass
 class Drafts:
     drafts: list[Draft] = field(default_factory=list)  # the oldest object first
     broken: set[str] = field(default_factory=set)
-    claimed: list[tuple[Claimable, Choice]] = field(default_factory=list)  # broken or not
+    claimed: list[tuple[Namespaced, Choice]] = field(default_factory=list)  # broken or not
 
 
 def draft_routes(context: Context, groups: Mapping[str, Groups], findings: Findings) -> Drafts:
@@ -49,10 +46,11 @@ def draft_routes(context: Context, groups: Mapping[str, Groups], findings: Findi
         if balancer.default_backend:
             attempt(default_backend_owner(name), name, partial(default_backend_draft, balancer.default_backend))
     for target in claimable(settings, context.snapshot):
-        choice = choose(target, settings)
+        source = SOURCES[target.kind]
+        choice = source.choose(target, settings)
         if choice.balancer:
             result.claimed.append((target, choice))
-            attempt(target.owner, choice.balancer, partial(_draft, target, choice, settings))
+            attempt(target.owner, choice.balancer, partial(source.draft, target, choice, settings))
         elif slip := near_miss(choice, settings):
             message = (
                 f"its class {quoted(slip[0])} names no balancer; did you mean {slip[1]}? "
@@ -65,24 +63,6 @@ def draft_routes(context: Context, groups: Mapping[str, Groups], findings: Findi
                 result.claimed.append((target, choice))
             else:
                 findings.warn(target.owner, message)
-        elif _forgot_to_export(target, settings):
-            message = f'it names a balancer, but is not exported; add {annotations.EXPORTED}: "true"'
-            findings.warn(target.owner, message)
+        elif warning := source.unclaimed_warning(target, settings):
+            findings.warn(target.owner, warning)
     return result
-
-
-def _forgot_to_export(target: Claimable, settings: Settings) -> bool:
-    notes = target.annotations
-    return (
-        isinstance(target, Service)
-        and notes.get(annotations.CLASS) in settings.balancers
-        and annotations.EXPORTED not in notes
-    )
-
-
-def _draft(target: Claimable, choice: Choice, settings: Settings, maker: BackendMaker) -> Draft:
-    if isinstance(target, Ingress):
-        return ingress_draft(target, maker)
-    if isinstance(target, ConfigMap):
-        return config_map_draft(target, settings, maker)
-    return exported_draft(target, maker) if choice.as_exported else load_balancer_draft(target, maker)

@@ -3,16 +3,16 @@
 from collections.abc import Mapping, Sequence
 
 from exporter.model.findings import Findings
-from exporter.model.objects import ConfigMap, Ingress, Service
+from exporter.model.objects import ConfigMap, Namespaced, WithStatus
 from exporter.plan.result import ServedRoute, Status, WriteBack
 from exporter.plan.routing.context import Context
-from exporter.sources.classes import Choice, Claimable, as_load_balancer
-from exporter.sources.config_map import ADDRESS_KEY, STATUS_KEY
+from exporter.sources.classes import Choice
+from exporter.sources.registry import SOURCES
 
 
 def plan_feedback(
     context: Context,
-    claimed: Sequence[tuple[Claimable, Choice]],
+    claimed: Sequence[tuple[Namespaced, Choice]],
     routes: Sequence[ServedRoute],
     restored: Mapping[str, tuple[str, ...]],
     findings: Findings,
@@ -27,30 +27,17 @@ def plan_feedback(
         if served:
             addresses = served.route.leases or (context.configs[served.balancer].address,)
         key = served.key if served else None
-        if not isinstance(target, ConfigMap):
-            if addresses and _has_status(target, context) and _may_write(target, addresses, findings):
+        source = SOURCES[target.kind]
+        if isinstance(target, WithStatus) and source.has_status(target, context.settings):
+            if addresses and _may_write(target, addresses, findings):
                 statuses.append(Status(target, addresses, key))
-        elif target.unwritable:
-            message = (
-                f"{ADDRESS_KEY} and {STATUS_KEY} are not written back: {target.unwritable}; see the stack's outputs"
-            )
-            findings.warn(target.owner, message)
-            # Dropping an earlier patch would try to remove its keys, and fail every run.
-            if target.patched:
-                frozen = {name: target.data[name] for name in (ADDRESS_KEY, STATUS_KEY) if name in target.data}
-                write_backs.append(WriteBack(target, frozen, key))
-        elif served or target.owner in errors:
-            data = {ADDRESS_KEY: addresses[0]} if addresses else {}
-            data[STATUS_KEY] = f"ERROR : {errors[target.owner]:.1000}" if target.owner in errors else "SUCCESS"
-            write_backs.append(WriteBack(target, data, key))
+        elif isinstance(target, ConfigMap):
+            data = source.write_back(target, addresses, errors.get(target.owner), findings)
+            write_backs += [] if data is None else [WriteBack(target, data, key)]
     return statuses, write_backs
 
 
-def _has_status(target: Service | Ingress, context: Context) -> bool:
-    return isinstance(target, Ingress) or as_load_balancer(target, context.settings).balancer is not None
-
-
-def _may_write(target: Service | Ingress, addresses: tuple[str, ...], findings: Findings) -> bool:
+def _may_write(target: WithStatus, addresses: tuple[str, ...], findings: Findings) -> bool:
     current = target.status
     if current.addresses and not current.ours and current.addresses != addresses:
         findings.warn(

@@ -1,10 +1,9 @@
 """Node groups. Membership is stable by default, and the balancer's health checks decide who is alive."""
 
-import hashlib
 from functools import cached_property
 
 from exporter.model.annotations import BOOLEANS
-from exporter.model.balancer_keys import group_key
+from exporter.model.balancer_keys import group_key, group_name
 from exporter.model.fields import is_address
 from exporter.model.findings import Findings
 from exporter.model.objects import Node
@@ -33,11 +32,6 @@ def exclusion(node: Node, balancer: Balancer) -> str | None:
     if not parse_selector(balancer.node_selector).matches(node.labels):
         return f"does not match the balancer's nodeSelector, {balancer.node_selector}"
     return None if any(map(is_address, node.addresses)) else "has no InternalIP"
-
-
-def group_name(selector: str, ready_only: bool) -> str:
-    base = "ready" if ready_only else "all"
-    return f"{base}-{hashlib.sha256(selector.encode()).hexdigest()[:12]}" if selector else base
 
 
 class Groups:

@@ -6,13 +6,15 @@ from collections.abc import Iterator, Sequence
 from exporter.model.claims import address_claim
 from exporter.model.fields import canonical_address, is_address
 from exporter.model.findings import Broken, Findings
-from exporter.model.objects import ConfigMap, Service
+from exporter.model.objects import Namespaced
 from exporter.model.pools import Pool
 from exporter.model.routes import Route
 from exporter.plan.contest import Ledger
 from exporter.plan.routing.context import Context
-from exporter.sources.config_map import ADDRESS_KEY
+from exporter.sources.classes import Choice
 from exporter.sources.draft import AddressWish, Draft
+from exporter.sources.interface import ShownLease
+from exporter.sources.registry import SOURCES
 
 
 class Leases:
@@ -34,26 +36,28 @@ class Leases:
                 if stored.route and each.address:
                     self._users.setdefault(each.address, set()).add((stored.cluster, stored.route.namespace, each.port))
 
-    def restore(self, target: Service | ConfigMap, balancer: str) -> None:
+    def restore(self, target: Namespaced, balancer: str) -> None:
+        if shown := SOURCES[target.kind].shown_lease(target, Choice(balancer, "")):
+            self.restore_shown(target, shown, balancer)
+
+    def restore_shown(self, target: Namespaced, shown: ShownLease, balancer: str) -> None:
         """Call it for the oldest object first, broken or not."""
         if self._stored(target.owner, balancer):
             return
         tenant = (self._context.settings.cluster_id, target.namespace)
-        ports = [port.port for port in target.ports] if isinstance(target, Service) else []
-        may_share = isinstance(target, Service) and target.status.ours
-        for address in self._shown(target, balancer):
+        for address in self._believable(target, shown, balancer):
             users = self._users.setdefault(address, set())
-            if all(may_share and user[:2] == tenant and user[2] not in ports for user in users):
-                users.update((*tenant, port) for port in ports or [0])
+            if all(shown.ours and user[:2] == tenant and user[2] not in shown.ports for user in users):
+                users.update((*tenant, port) for port in shown.ports or [0])
                 self.restored[target.owner] = (*self.restored.get(target.owner, ()), address)
 
-    def _shown(self, target: Service | ConfigMap, balancer: str) -> list[str]:
-        shown = [target.data.get(ADDRESS_KEY, "")] if isinstance(target, ConfigMap) else target.status.addresses
-        addresses = [each for each in map(canonical_address, filter(is_address, shown)) if each not in self.fixed]
-        if isinstance(target, ConfigMap):
+    def _believable(self, target: Namespaced, shown: ShownLease, balancer: str) -> list[str]:
+        valid = map(canonical_address, filter(is_address, shown.addresses))
+        addresses = [each for each in valid if each not in self.fixed]
+        if shown.tenant_can_write:
             return [each for each in addresses if each in self.own[balancer]]
         # A status that we wrote was a lease, even if the pool has since shrunk past it.
-        was_leased = target.status.ours and target.owner not in self._context.own_routes
+        was_leased = shown.ours and target.owner not in self._context.own_routes
         return [each for each in addresses if was_leased or self._is_leasable(each, balancer)]
 
     def settled(self, draft: Draft, wish: AddressWish) -> list[str]:

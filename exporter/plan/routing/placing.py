@@ -91,9 +91,9 @@ class Placer:
     def _bid(self, draft: Draft, addresses: Sequence[str]) -> Bid:
         route = self._addressed(draft, addresses)
         where = (self.context.settings.cluster_id, self.context.configs[draft.balancer])
-        if route.kind != "Ingress":
+        if not draft.by_rule:
             return Bid(draft.owner, route_claims(route, *where))
-        # An Ingress is served path by path. It loses only if it gets none of its paths.
+        # It loses only if it gets none of its paths.
         rules = [(rule, rule_claims(route, each, rule, *where)) for each in route.listeners for rule in each.rules]
         paths = [claims for rule, claims in rules if rule.match != "default"]
         defaults = [claims for rule, claims in rules if rule.match == "default"]
