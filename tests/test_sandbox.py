@@ -11,6 +11,7 @@ import urllib3
 
 from tests.sandbox import ROOT, ConsulServer, Entry, FaultProxy, HttpError
 from tests.sandbox.processes import is_running, started_at
+from tests.waiting import wait_for
 
 # Declares the resources that resources.json lists, as [class, name, arguments].
 PROGRAM = """
@@ -97,9 +98,10 @@ def test_kubernetes_adapter_applies_and_relinquishes(stack, kube):
         pod = {"host_network": True, "containers": [{"name": "agent", "image": "agent"}]}
         labels = {"app": "agent"}
         spec = {"selector": {"match_labels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}}
+        metadata = {"name": "agent", "annotations": {"pulumi.com/skipAwait": "true"}}
         return [
             ("pulumi_kubernetes.core.v1.ConfigMapPatch", "shared", patch),
-            ("pulumi_kubernetes.apps.v1.DaemonSet", "agent", {"metadata": {"name": "agent"}, "spec": spec}),
+            ("pulumi_kubernetes.apps.v1.DaemonSet", "agent", {"metadata": metadata, "spec": spec}),
             ("dynamic", "echo", {"say": "a"}),
         ]
 
@@ -112,19 +114,18 @@ def test_kubernetes_adapter_applies_and_relinquishes(stack, kube):
     kube.delete("DaemonSet", "agent")
     declare(stack, *resources("2"))
     preview = stack.preview().stdout
-    assert "+-1 to replace" in preview
+    assert "~ 1 to update" in preview
     assert "+ 1 to create" in preview
     assert kube.get("DaemonSet", "agent") is None
     assert kube.get("ConfigMap", "shared")["data"]["our.key"] == "1"
 
-    stack.configure(**{"kubernetes:enableConfigMapMutable": True})
     assert "replace" not in stack.up().stdout
     assert kube.get("ConfigMap", "shared")["data"]["our.key"] == "2"
     assert kube.get("DaemonSet", "agent")["spec"]["template"]["spec"]["hostNetwork"]
 
     stack.destroy()
     assert kube.get("ConfigMap", "shared")["data"] == {"theirs": "x"}
-    assert kube.get("DaemonSet", "agent") is None
+    wait_for(lambda: kube.get("DaemonSet", "agent") is None)
 
 
 def test_proxy_injects_faults_and_streams_watches(kube):

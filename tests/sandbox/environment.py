@@ -1,10 +1,32 @@
 """The environment of every program that the sandbox runs."""
 
+import contextlib
+import hashlib
 import os
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-BIN = ROOT / ".tools" / "bin"
+
+
+def _programs():
+    """One folder of links to every program: those in SANDBOX_TOOLCHAIN, and scripts/bootstrap's for the rest."""
+    defaults = ROOT / ".tools" / "bin"
+    if not os.environ.get("SANDBOX_TOOLCHAIN"):
+        return defaults
+    toolchain = Path(os.environ["SANDBOX_TOOLCHAIN"]).resolve()
+    if not toolchain.is_dir():
+        raise SystemExit(f"SANDBOX_TOOLCHAIN names {toolchain}, which is not a folder")
+    os.environ["SANDBOX_TOOLCHAIN"] = str(toolchain)  # Children run in other folders.
+    chosen = {path.name: path for folder in (defaults, toolchain) for path in sorted(folder.iterdir())}
+    links = ROOT / ".tools" / "toolchains" / hashlib.sha256(repr(chosen).encode()).hexdigest()[:12]
+    links.mkdir(parents=True, exist_ok=True)
+    for name, path in chosen.items():
+        with contextlib.suppress(FileExistsError):
+            (links / name).symlink_to(path)
+    return links
+
+
+BIN = _programs()
 SEARCH_PATH = [str(ROOT / ".venv" / "bin"), str(BIN)]
 
 AMBIENT_PREFIXES = ("KUBE", "CONSUL_", "PULUMI_", "EXPORTER_")

@@ -1,4 +1,4 @@
-"""A real Kubernetes API server, with no controllers and no kubelet."""
+"""A real Kubernetes API server, with its garbage collector, but no other controller and no kubelet."""
 
 import base64
 import copy
@@ -33,7 +33,7 @@ _NOT_THE_SERVERS_OWN = {
     ],
 }
 _RESET_KINDS = ("Service", "Node", "Ingress", "EndpointSlice", "Pod", "DaemonSet", "Event", "ConfigMap")
-# Nothing here would ever finish a graceful or cascading deletion.
+# No kubelet would ever finish a graceful deletion.
 _AT_ONCE = {"gracePeriodSeconds": 0, "propagationPolicy": "Background"}
 
 
@@ -93,6 +93,16 @@ class KubeServer(Server):
             "--profiling=false",
         )
         self._wait_until(lambda: self.request("GET", "/readyz") and self.get("Service", "kubernetes"))
+        # Pulumi's plugin deletes in the foreground, which only the garbage collector finishes.
+        self._launch(
+            BIN / "kube-controller-manager",
+            f"--kubeconfig={self.kubeconfig}",
+            "--controllers=garbage-collector-controller",
+            "--concurrent-gc-syncs=2",
+            "--kube-api-qps=200",
+            "--leader-elect=false",
+            "--secure-port=0",
+        )
 
     def write_kubeconfig(self, path, token=None, server=None):
         path = Path(path)
@@ -167,7 +177,7 @@ class KubeServer(Server):
                 for metadata in (item["metadata"] for item in items):
                     path = f"{self._path(kind, metadata.get('namespace'))}/{metadata['name']}"
                     if metadata.get("finalizers"):
-                        self.request("PATCH", path, {"metadata": {"finalizers": None}})
+                        self._unless_missing("PATCH", path, {"metadata": {"finalizers": None}})
                     self._unless_missing("DELETE", path, _AT_ONCE)
 
     def _create_or_replace(self, collection, body):

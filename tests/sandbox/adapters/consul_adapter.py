@@ -1,7 +1,6 @@
 """pulumi-resource-consul: hands Pulumi's calls to HashiCorp's provider binary. It holds no Consul logic."""
 
 import re
-from pathlib import Path
 
 import terraform
 from plugin import (
@@ -13,20 +12,19 @@ from plugin import (
     method,
     pb,
     plain,
+    program,
     serve,
     struct,
     type_token,
 )
 from terraform import checked, pack, tf, to_pulumi, to_terraform, unpack
 
-BINARY = Path(__file__).resolve().parents[3] / ".tools" / "bin" / "terraform-provider-consul"
-
 
 class Consul(Provider):
     sdk = "pulumi_consul"
 
     def __init__(self):
-        self.stub, schema = terraform.launch(BINARY)
+        self.stub, schema = terraform.launch(program("terraform-provider-consul"))
         self.settings = terraform.fields(schema.provider.block)
         self.blocks = {name: terraform.fields(item.block) for name, item in schema.resource_schemas.items()}
 

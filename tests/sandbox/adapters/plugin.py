@@ -6,6 +6,7 @@ import importlib.util
 import json
 import os
 import re
+import subprocess
 import sys
 import time
 import types
@@ -13,7 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
-from google.protobuf import empty_pb2, json_format, struct_pb2
+from google.protobuf import any_pb2, empty_pb2, json_format, struct_pb2
+from google.rpc import status_pb2
 
 UNKNOWN = "04da6b54-80e4-46f7-96ec-b56ff0331ba9"
 LARGE_MESSAGES = [("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1)]
@@ -39,13 +41,39 @@ class Refusal(Exception):
     """Shown to the user as the resource's error."""
 
 
+class PartialFailure(Refusal):
+    """The resource exists although the step failed. The engine records it, with the new inputs and `initErrors`."""
+
+    def __init__(self, message, id, outputs):
+        super().__init__(message)
+        self.detail = any_pb2.Any()
+        self.detail.Pack(pb.ErrorResourceInitFailed(id=id, properties=struct(outputs), reasons=[message]))
+
+
+def program(name):
+    """A program of the sandbox's toolchain."""
+    own = Path(os.environ.get("SANDBOX_TOOLCHAIN") or os.devnull) / name
+    return own if own.exists() else Path(__file__).resolve().parents[3] / ".tools" / "bin" / name
+
+
+def spawn(argv, **options):
+    """Starts a process that is killed when the calling thread ends, with its output on a pipe."""
+    # Not preexec_fn: its fork() is unsafe beside gRPC's threads.
+    return subprocess.Popen(["setpriv", "--pdeathsig=KILL", *argv], stdout=subprocess.PIPE, text=True, **options)
+
+
 def method(function):
     @functools.wraps(function)
     def handle(self, request, context):
         try:
             return function(self, request)
         except Refusal as error:
-            context.abort(grpc.StatusCode.UNKNOWN, str(error)[:4000])
+            message = str(error)[:4000]
+            if isinstance(error, PartialFailure):
+                status = status_pb2.Status(code=grpc.StatusCode.UNKNOWN.value[0], message=message)
+                status.details.append(error.detail)
+                context.set_trailing_metadata([("grpc-status-details-bin", status.SerializeToString())])
+            context.abort(grpc.StatusCode.UNKNOWN, message)
 
     return handle
 
@@ -93,13 +121,13 @@ def diff_response(changes, replaces, delete_before_replace=False):
         deleteBeforeReplace=delete_before_replace,
         hasDetailedDiff=True,
         detailedDiff={
-            _property_path(path): pb.PropertyDiff(kind=f"{kind}_REPLACE" if replaces(path) else kind, inputDiff=True)
+            property_path(path): pb.PropertyDiff(kind=f"{kind}_REPLACE" if replaces(path) else kind, inputDiff=True)
             for path, kind in changes
         },
     )
 
 
-def _property_path(path):
+def property_path(path):
     def step(key):
         is_name = isinstance(key, str) and re.fullmatch(r"[A-Za-z_]\w*", key, re.ASCII)
         return f".{key}" if is_name else f"[{json.dumps(key, ensure_ascii=False)}]"

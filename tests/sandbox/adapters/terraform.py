@@ -1,15 +1,13 @@
 """A Terraform provider's process, and its values under the names that Pulumi's bridge gives them."""
 
-import ctypes
 import json
 import os
-import signal
 import subprocess
 from dataclasses import dataclass
 
 import grpc
 import msgpack
-from plugin import LARGE_MESSAGES, UNKNOWN, Refusal
+from plugin import LARGE_MESSAGES, UNKNOWN, Refusal, spawn
 from tfplugin_proto import tfplugin5_4_pb2 as tf
 from tfplugin_proto.tfplugin5_4_pb2_grpc import ProviderStub
 
@@ -17,21 +15,12 @@ _HANDSHAKE = {
     "TF_PLUGIN_MAGIC_COOKIE": "d602bf8f470bc67ca7faa0386276bbdd4330efaf76d1a219cb4d6991ca9872b2",
     "PLUGIN_PROTOCOL_VERSIONS": "5",
 }
-_PR_SET_PDEATHSIG = 1
 _UNKNOWN = msgpack.ExtType(0, b"\0")
 
 
 def launch(binary):
     """Starts the provider and returns its stub. Call it from the main thread, whose death kills the provider."""
-    prctl = ctypes.CDLL(None).prctl
-    process = subprocess.Popen(
-        [binary],
-        env=os.environ | _HANDSHAKE | {"TF_LOG_SDK": "off"},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        text=True,
-        preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
-    )
+    process = spawn([binary], env=os.environ | _HANDSHAKE | {"TF_LOG_SDK": "off"}, stderr=subprocess.DEVNULL)
     socket_path = process.stdout.readline().split("|")[3]
     channel = grpc.insecure_channel(f"unix:{socket_path}", [*LARGE_MESSAGES, ("grpc.default_authority", "localhost")])
     stub = ProviderStub(channel)
