@@ -5,6 +5,7 @@ from typing import Any
 from exporter.pipeline import Run
 from exporter.plan.outputs import stack_outputs
 from exporter.plan.result import Change
+from exporter.report.attribution import own_plan, pending_changes
 from exporter.report.effects import traffic_effects
 from exporter.report.summary import verdict_line
 
@@ -17,6 +18,8 @@ def plan_json(run: Run) -> dict[str, Any]:
         "summary": verdict_line(run),
         "keys": plan.values,
         "changes": list(map(_change, plan.changes)),
+        "ownChanges": list(map(_change, own_plan(run).changes)),
+        "pendingChanges": list(map(_change, pending_changes(run))),
         "withheld": list(map(_change, plan.withheld)),
         "catalogChanges": list(map(_change, plan.instance_changes)),
         "effects": traffic_effects(plan),

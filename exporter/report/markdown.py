@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from exporter.model.findings import Finding
-from exporter.model.keys import owner_flags
 from exporter.pipeline import Run
 from exporter.plan.result import Change, Verdict
+from exporter.report.attribution import own_plan, pending_changes
 from exporter.report.differences import differences, unseen_difference
 from exporter.report.effects import traffic_effects
 from exporter.report.summary import takeover_lines, verdict_line
@@ -32,16 +32,18 @@ class _Section:
 
 
 def plan_markdown(run: Run, limit: int = MAX_BYTES) -> str:
-    plan = run.plan
+    plan = own_plan(run)
+    pending = [f"- {change.action} {code(change.key)}" for change in pending_changes(run)]
     new = [_finding(each) for each in plan.findings if run.is_new(each)]
     old = [_finding(each) for each in plan.findings if not run.is_new(each)]
     sections = [
         _Section("Guards", "guard verdict", list(map(_guard, plan.verdicts)), "\n\n"),
         _Section("Findings from this change" if run.baseline else "Findings", "finding", new),
         _Section("Traffic", "traffic effect", [f"- {_prose(effect)}" for effect in traffic_effects(plan)]),
-        _Section("Changes", "changed object", _changes(run), "\n\n"),
+        _Section("Changes", "changed object", _changes(plan.changes), "\n\n"),
         _Section("Catalog", "catalog change", [f"- {c.action} {code(c.key)}" for c in plan.instance_changes]),
         _Section("Takeover", "takeover line", [f"- {_prose(line)}" for line in takeover_lines(plan)]),
+        _Section("Changes that were already pending", "pending change", pending),
         _Section("Findings that were already there", "older finding", old),
     ]
     heading = f"### {code(plan.settings.cluster_id)}: {verdict_line(run)}"
@@ -96,16 +98,13 @@ def _finding(finding: Finding) -> str:
     return f"- **{finding.severity}** {code(finding.object)}{place}: {_prose(finding.message)}"
 
 
-def _changes(run: Run) -> list[str]:
+def _changes(changes: Sequence[Change]) -> list[str]:
     """One block for each object, those that lose a key first."""
-    # An object that the overlay removes is still in the baseline, which can name it.
-    known = {owner_flags(entry.owner): entry.owner for entry in run.baseline.entries.values()} if run.baseline else {}
     by_owner: dict[str, list[Change]] = {}
-    for change in run.plan.changes:
-        owner = change.owner or known.get(run.inputs.published.entries[change.key].flags, "")
-        by_owner.setdefault(owner or change.key, []).append(change)
+    for change in changes:
+        by_owner.setdefault(change.owner or change.key, []).append(change)
     ordered = sorted(by_owner.items(), key=lambda item: (all(each.action != "delete" for each in item[1]), item[0]))
-    return [_object(owner, changes) for owner, changes in ordered]
+    return [_object(*each) for each in ordered]
 
 
 def _object(owner: str, changes: Sequence[Change]) -> str:

@@ -4,6 +4,7 @@ from collections import Counter
 
 from exporter.pipeline import Run
 from exporter.plan.result import Plan
+from exporter.report.attribution import own_plan, pending_changes
 from exporter.report.text import counted
 
 
@@ -21,13 +22,15 @@ def exit_code(run: Run, strict: bool, detailed: bool) -> int:
 
 
 def verdict_line(run: Run) -> str:
-    plan = run.plan
+    plan = own_plan(run)
     actions = Counter(change.action for change in plan.changes)
     parts = [", ".join(f"{actions[each]} to {each}" for each in ("create", "update", "delete") if actions[each])]
     if plan.instance_changes:
         parts.append(counted(len(plan.instance_changes), "catalog change"))
     if not any(parts):
         parts = [f"no changes to {counted(len(plan.entries), 'key')}"]
+    if pending := pending_changes(run):
+        parts.append(f"{len(pending)} already pending")
     new = Counter(finding.severity for finding in plan.findings if run.is_new(finding))
     adjective = "new " if run.baseline else ""
     parts += [counted(new[severity], adjective + severity) for severity in ("error", "warning") if new[severity]]
