@@ -11,7 +11,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from exporter.agent.follower import Follower, values_of
 from exporter.agent.generations import Folder, default_folder
 from exporter.agent.installer import Installer
 from exporter.agent.last_good import SETTLE_SECONDS
@@ -19,8 +18,10 @@ from exporter.agent.monitoring import AgentReport, StatusServer
 from exporter.agent.ports import is_own_address
 from exporter.agent.programs import find_program
 from exporter.agent.runners import Commanded, Runner, Supervisor
-from exporter.consul.client import ConsulClient
+from exporter.backoff import Backoff
+from exporter.consul.client import ConsulClient, KeyValue
 from exporter.consul.connection import ConsulConnection
+from exporter.consul.follower import ConsulFollower, Reading, keys_under
 from exporter.errors import ExporterError
 from exporter.probes import parse_listen
 from exporter.targets.haproxy.reader import Reader
@@ -75,7 +76,7 @@ def run_agent(options: AgentOptions) -> None:
 
     if options.once:
         try:
-            installer.install(values_of(ConsulClient(connection).list(reader.prefix)))
+            installer.install(_values(keys_under(reader.prefix)(ConsulClient(connection), None, 0)))
         except OSError as error:
             raise ExporterError(f"cannot write to {folder.path}: {error}") from None
         for warning in _warnings(installer):
@@ -95,13 +96,13 @@ class _Agent:
     def __init__(self, options: AgentOptions, prefix: str, folder: Folder, runner: Runner, installer: Installer):
         self._name, self._folder, self._runner, self._installer = options.balancer, folder, runner, installer
         self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe to use in a signal handler
-        self._follower = Follower(options.connect, prefix, lambda: self._wakes.put(None))
+        self._follower = ConsulFollower(options.connect, keys_under(prefix), lambda _: self._wakes.put(None))
         self._stopping = False
         self._problem: str | None = None
         self._logged: set[str] = set()
         self._due = self._updated_at = self._update_seconds = 0.0
         self._failures = 0
-        self._delay = 1.0
+        self._backoff = Backoff(1, MAX_RETRY_SECONDS)
 
     def run(self) -> None:
         signal.signal(signal.SIGTERM, self._stop)
@@ -174,7 +175,7 @@ class _Agent:
     def _update(self) -> None:
         installer = self._installer
         started, reloads = time.monotonic(), installer.reloads
-        problem = _attempt(lambda: installer.install(self._follower.values))
+        problem = _attempt(lambda: installer.install(_values(self._follower.latest)))
         if problem or not installer.rendered:
             problem = " ".join(filter(None, [problem, _attempt(installer.start_current)])) or None
         now = time.monotonic()
@@ -184,12 +185,11 @@ class _Agent:
             if problem != self._problem:
                 log.error("%s", problem)
             self._failures += 1
-            self._due = now + self._delay
-            self._delay = min(self._delay * 2, MAX_RETRY_SECONDS if self._runner.serving else BLOCKED_SECONDS)
+            self._due = now + min(self._backoff.next_delay(), math.inf if self._runner.serving else BLOCKED_SECONDS)
         else:
             wait = (installer.served.review_at or math.inf) - time.time()
             uncertain = installer.blocked or not installer.rendered
-            self._due, self._delay = now + min(wait, BLOCKED_SECONDS if uncertain else math.inf), 1
+            self._due, self._backoff.failures = now + min(wait, BLOCKED_SECONDS if uncertain else math.inf), 0
         self._problem = problem
 
     def _tend(self) -> None:
@@ -198,6 +198,10 @@ class _Agent:
             if warning not in self._logged:
                 log.warning("%s", warning)
         self._logged = set(warnings)
+
+
+def _values(reading: Reading[KeyValue] | None) -> dict[str, str] | None:
+    return reading and {key: entry.value.decode(errors="replace") for key, entry in reading.entries.items()}
 
 
 def _attempt(action: Callable[[], None]) -> str | None:

@@ -9,6 +9,8 @@ from exporter.errors import ExporterError
 from exporter.targets.haproxy.certificates import Certificates
 from exporter.targets.haproxy.rendering import Rendered
 
+_MAX_ALERT = 400
+
 
 @dataclass(frozen=True)
 class Objection:
@@ -22,19 +24,27 @@ def check_haproxy(generation: Path, rendered: Rendered, certificates: Certificat
     output = complaints([find_program("haproxy"), "-c", "-f", str(config)], generation.parents[1])
     if output is None:
         return None
-    alerts = [re.sub(r"^.*?\) : (config : )?", "", line) for line in output if line.startswith("[ALERT]")] or output
-    alerts = [line.replace(f"{generation}/", "")[:400] for line in alerts]
+    alerts = [alert.replace(f"{generation}/", "") for alert in alerts_in(output)]
     lines = rendered.files["haproxy.cfg"].splitlines()
     routes: dict[str, str] = {}
     bad_certificates = {}
     for alert in alerts:
-        for name in certificates.names if "crt-list" in alert else ():
-            if f"'{certificates.folder}/{name}'" in alert:
-                bad_certificates[name] = f"HAProxy refuses it: {alert}"
+        why = f"HAProxy refuses it: {alert[:_MAX_ALERT]}"
+        for name in certificates.names:
+            if f"'{Path(certificates.folder or '', name)}'" in alert:
+                bad_certificates[name] = why
         for section in _sections_named(alert, lines):
             if section in rendered.owners and not bad_certificates:
-                routes.setdefault(rendered.owners[section], f"HAProxy refuses it: {alert}")
-    return Objection(f"haproxy -c refuses the new files: {' '.join(alerts[:3])}", routes, bad_certificates)
+                routes.setdefault(rendered.owners[section], why)
+    summary = " ".join(alert[:_MAX_ALERT] for alert in alerts[:3])
+    return Objection(f"haproxy -c refuses the new files: {summary}", routes, bad_certificates)
+
+
+def alerts_in(output: list[str]) -> list[str]:
+    """Each of HAProxy's alerts as one line. Since 3.0 an alert may go on for several, and name its file in the last."""
+    messages = re.split(r"^(?=\[[A-Z]+\])", "\n".join(output), flags=re.MULTILINE)
+    alerts = [" ".join(each.splitlines()) for each in messages if each.startswith("[ALERT]")]
+    return [re.sub(r"^.*?\) : (config : )?", "", each) for each in alerts] or output
 
 
 def check_keepalived(generation: Path) -> None:
