@@ -47,7 +47,7 @@ def complaints(command: list[str], folder: Path) -> list[str] | None:
         return [f"it did not finish in {TIMEOUT_SECONDS} s"]
     if done.returncode == 0:
         return None
-    return [_text(line) for line in done.stdout.splitlines() if line.strip()] or [f"exit status {done.returncode}"]
+    return [printable(line) for line in done.stdout.splitlines() if line.strip()] or [f"exit status {done.returncode}"]
 
 
 class Program(subprocess.Popen[bytes]):
@@ -93,9 +93,9 @@ class Program(subprocess.Popen[bytes]):
             while data := os.read(output.fileno(), _PIPE_BYTES):
                 *whole, rest = (rest + data).split(b"\n")
                 lines = [line for line in whole if _REPEATED not in line and _STOPPED not in line]
-                self._recent.extend(map(_text, lines[-_BATCH_LINES:]))
+                self._recent.extend(map(printable, lines[-_BATCH_LINES:]))
                 for line in lines[:_BATCH_LINES]:
-                    log.info("%s: %s", self._name, _text(line))
+                    log.info("%s: %s", self._name, printable(line))
                 if len(lines) > _BATCH_LINES:
                     log.info("%s: and %d more lines", self._name, len(lines) - _BATCH_LINES)
                 time.sleep(_BATCH_SECONDS)
@@ -106,5 +106,5 @@ def _environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not name.startswith("CONSUL_")}
 
 
-def _text(line: bytes) -> str:
+def printable(line: bytes) -> str:
     return "".join(each if each.isprintable() else " " for each in line.decode(errors="replace")).strip()
