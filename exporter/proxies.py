@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from importlib.util import find_spec
 from ipaddress import ip_address, ip_network
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -44,10 +45,17 @@ def connection_pool(proxy: str, **options: Any) -> urllib3.PoolManager:
     if not proxy:
         return urllib3.PoolManager(**options)
     parts = urlsplit(proxy)
+    if parts.scheme in ("socks5", "socks5h"):
+        if not find_spec("socks"):
+            raise ExporterError(f"the proxy {without_login(proxy)} needs a package: run `pip install PySocks`")
+        from urllib3.contrib.socks import SOCKSProxyManager
+
+        # Go always leaves it to the proxy to resolve names.
+        return SOCKSProxyManager(parts._replace(scheme="socks5h").geturl(), **options)
     if parts.scheme not in ("http", "https"):
         raise ExporterError(
             f"the proxy {without_login(proxy)} is not supported; in HTTPS_PROXY, HTTP_PROXY or the kubeconfig's "
-            "proxy-url, name an http:// or https:// one"
+            "proxy-url, name an http://, https:// or socks5:// one"
         )
     login = unquote(parts.netloc.rpartition("@")[0])
     headers = urllib3.make_headers(proxy_basic_auth=login or None)

@@ -1,13 +1,35 @@
 """Released ways of reading, on top of today's."""
 
 from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
+from exporter.config.load import KubeTarget
 from exporter.consul.client import ConsulClient, KeyListing, KeyValue
 from exporter.consul.connection import ConsulConnection
 from exporter.consul.follower import WAIT_SECONDS, ConsulFollower, Reading, compare_entries, index_to_pass, keys_under
 from exporter.consul.reading import list_instances
+from exporter.kube.credentials import find_access
+from exporter.kube.memory_files import MemoryFiles
 from exporter.model.keys import belongs_to_cluster, leader_key, marker_key
 from exporter.model.settings import Settings
+
+
+def load_credentials(target: KubeTarget, base: Path) -> Any:
+    """As the Kubernetes client's `Configuration`."""
+    from kubernetes.client import Configuration
+
+    access, configuration = find_access(target, base), Configuration()
+    proof, files = access.login(False), MemoryFiles(owner=configuration)
+    configuration.host, configuration.verify_ssl = access.host, access.verify
+    configuration.tls_server_name, configuration.proxy = access.server_name or None, access.proxy or None
+    configuration.ssl_ca_cert, configuration.cert_file, configuration.key_file = (
+        files.add(content) if content else None for content in (access.authority, proof.certificate, proof.key)
+    )
+    if proof.authorization:
+        configuration.api_key["BearerToken"] = proof.authorization
+        configuration.refresh_api_key_hook = lambda it: it.api_key.update(BearerToken=access.login(False).authorization)
+    return configuration
 
 
 def values_of(listing: KeyListing) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Released names that had to do with reading clusters, manifests and Consul."""
 
 NAMES = {
+    "cluster.credentials": {"load_credentials": "compat.reading:load_credentials"},
     "watch.pacing": {"Backoff": "backoff:Backoff"},
     "agent.follower": {"Follower": "compat.reading:ValuesFollower", "values_of": "compat.reading:values_of"},
     "watch.follower": {

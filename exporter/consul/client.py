@@ -164,8 +164,8 @@ def _tls_options(to: ConsulConnection) -> dict[str, Any]:
     except OSError as error:
         files = ", ".join(filter(None, [to.ca_file, to.ca_path, to.cert_file, to.key_file])) or "consul:caPem"
         raise ExporterError(f"cannot load Consul's TLS files ({files}): {error}. Each must be PEM.") from None
-    # Go does not ask for the extensions that Python 3.13 does.
-    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    # Go trusts any certificate that it is given, a root or not, and does not ask for Python 3.13's extensions.
+    context.verify_flags = context.verify_flags & ~ssl.VERIFY_X509_STRICT | ssl.VERIFY_X509_PARTIAL_CHAIN
     if not to.verify:
         context.check_hostname = False
         return {"ssl_context": context, "cert_reqs": "CERT_NONE"}

@@ -1,7 +1,6 @@
 """The Kubernetes API as raw JSON: paged, with time-outs and bounded retries. A read is whole, or it raises."""
 
 import json
-import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,11 +9,10 @@ from urllib.parse import quote, urlencode
 
 import tenacity
 import urllib3
-from kubernetes.client.rest import RESTClientObject
 
 from exporter.config.load import KubeTarget
 from exporter.errors import ExporterError
-from exporter.kube.credentials import load_credentials
+from exporter.kube.credentials import KubeConnection, find_access
 from exporter.model.kinds import KINDS
 
 Json = dict[str, Any]
@@ -63,11 +61,8 @@ class Listing(Generic[T]):
 
 class KubeApi:
     def __init__(self, target: KubeTarget, base: Path = Path(), timeout: float = 20) -> None:
-        self._configuration = load_credentials(target, base)
-        self._timeout = timeout
-        self._credentials_lock = threading.Lock()
-        self.host: str = self._configuration.host.rstrip("/")
-        self._pool: urllib3.PoolManager = RESTClientObject(self._configuration).pool_manager
+        access = find_access(target, base)
+        self.host, self._connection, self._timeout = access.host, KubeConnection(access), timeout
 
     def list(self, place: Place, convert: Callable[[Json], T], query: Mapping[str, str] | None = None) -> Listing[T]:
         """Converts page by page, so that the raw objects are never all in memory."""
@@ -105,14 +100,13 @@ class KubeApi:
     ) -> urllib3.BaseHTTPResponse:
         """One attempt. With `stream_seconds` the body is left unread, and may be silent for that long."""
         method = {"patch": "PATCH", "create": "POST"}.get(verb, "GET")
-        headers = {"Accept": "application/json", "User-Agent": "service-exporter"}
+        pool, headers = self._connection.prepare()
+        headers.update({"Accept": "application/json", "User-Agent": "service-exporter"})
         headers["Content-Type"] = "application/apply-patch+yaml" if verb == "patch" else "application/json"
         if stream_seconds is None:
             headers["Accept-Encoding"] = "gzip"
-        with self._credentials_lock:
-            headers |= {each["key"]: each["value"] for each in self._configuration.auth_settings().values()}
         try:
-            response = self._pool.request(
+            response = pool.request(
                 method,
                 f"{self.host}{place.path}?{urlencode(query or {})}",
                 body=None if body is None else json.dumps(body),
@@ -121,12 +115,16 @@ class KubeApi:
                 retries=False,
                 preload_content=stream_seconds is None,
             )
+            if response.status == 401:
+                self._connection.note_refusal()
             if response.status >= 300:
                 raise self._refusal(response, method, verb, place)
         except urllib3.exceptions.HTTPError as error:
+            remedy = "Check that it is up and that the kubeconfig points at it, then run again."
+            if isinstance(error, urllib3.exceptions.SSLError):
+                remedy = "Check the kubeconfig's certificate-authority, tls-server-name and client certificate."
             raise ApiError(
-                f"the API server {self.host} did not answer {method} {place.path}: {error.__cause__ or error}. "
-                "Check that it is up and that the kubeconfig points at it, then run again."
+                f"the API server {self.host} did not answer {method} {place.path}: {error.__cause__ or error}. {remedy}"
             ) from None
         return response
 

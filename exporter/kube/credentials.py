@@ -1,121 +1,153 @@
-"""Finds the API server and our credentials as kubectl does, with the Kubernetes client."""
+"""Finds the API server, and connects to it with the credentials that kubectl would use."""
 
-import base64
 import os
+import ssl
 import threading
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from urllib.parse import quote
 
-import yaml
-from kubernetes.client import Configuration
-from kubernetes.config import ConfigException, kube_config, load_incluster_config
-from kubernetes.config.dateutil import parse_rfc3339
-from kubernetes.config.exec_provider import ExecProvider
+import urllib3
 
 from exporter.config.load import KubeTarget
 from exporter.errors import ExporterError
+from exporter.kube.kubeconfig import KubeContext, UserEntry, kubeconfig_paths, read_context
+from exporter.kube.logins import Login, Proof, authority_of, authorization_in, login_of
 from exporter.kube.memory_files import MemoryFiles
+from exporter.proxies import connection_pool, proxy_for
 
-PLUGIN_SECONDS = 120
+CONNECTIONS = 16
 
 
-def load_credentials(target: KubeTarget, base: Path) -> Configuration:
-    named = str(base / Path(target.kubeconfig).expanduser()) if target.kubeconfig else os.environ.get("KUBECONFIG")
-    paths = named or os.path.expanduser("~/.kube/config")
+@dataclass(frozen=True)
+class ClusterAccess:
+    host: str
+    login: Login
+    source: str  # where it was found, for messages
+    authority: bytes = b""  # empty: the system's
+    verify: bool = True
+    server_name: str = ""
+    proxy: str = field(default="", repr=False)
+    impersonation: tuple[tuple[str, str], ...] = ()  # headers
+
+
+def find_access(target: KubeTarget, base: Path) -> ClusterAccess:
+    paths = kubeconfig_paths(target, base)
+    if context := read_context(paths, target.context):
+        return _from_kubeconfig(context)
+    is_chosen = target.kubeconfig or target.context or os.environ.get("KUBECONFIG")
+    if not is_chosen and "KUBERNETES_SERVICE_HOST" in os.environ:
+        return _from_service_account()
+    raise ExporterError(
+        f"there is no kubeconfig at {os.pathsep.join(map(str, paths))}; set KUBECONFIG, or read files with --manifests"
+    )
+
+
+def _from_kubeconfig(context: KubeContext) -> ClusterAccess:
+    cluster, user, source = context.cluster, context.user, f"the kubeconfig {context.cluster_file}"
+    authority, host = authority_of(context), cluster.server.strip().rstrip("/")
+    if not host:
+        raise ExporterError(f"{source}: the cluster of the context {context.name!r} has no server; add its URL")
+    if "://" not in host:
+        uses_tls = (
+            authority or cluster.insecure_skip_tls_verify or user.client_certificate or user.client_certificate_data
+        )
+        host = f"{'https' if uses_tls else 'http'}://{host}"
+    return ClusterAccess(
+        host=host,
+        login=login_of(context),
+        source=source,
+        authority=authority,
+        verify=not cluster.insecure_skip_tls_verify,
+        server_name=cluster.tls_server_name,
+        proxy=cluster.proxy_url or proxy_for(host, os.environ),
+        impersonation=_impersonation(user),
+    )
+
+
+def _impersonation(user: UserEntry) -> tuple[tuple[str, str], ...]:
+    headers = [("Impersonate-User", user.as_user), ("Impersonate-Uid", user.as_uid)]
+    headers += [("Impersonate-Group", group) for group in user.as_groups]
+    for name, values in user.as_user_extra.items():
+        headers += [(f"Impersonate-Extra-{quote(name, safe='')}", value) for value in values]
+    # Python sends a header as Latin-1, and the API server reads it as UTF-8.
+    return tuple((name, value.encode().decode("latin-1")) for name, value in headers if value)
+
+
+def _from_service_account() -> ClusterAccess:
+    from kubernetes.client import Configuration
+    from kubernetes.config import ConfigException, load_incluster_config
+
     configuration = Configuration()
     try:
-        merged = kube_config.KubeConfigMerger(paths)
-        if merged.config is not None:
-            loader = _Loader(merged.config, _context(merged, target, paths), MemoryFiles(owner=configuration))
-            loader.load_and_set(configuration)
-        elif not named and not target.context and "KUBERNETES_SERVICE_HOST" in os.environ:
-            load_incluster_config(configuration)
-        else:
-            raise ExporterError(f"there is no kubeconfig at {paths}; set KUBECONFIG, or read files with --manifests")
-    except yaml.YAMLError as error:
-        # The parser's own message quotes the line, which may hold a token.
-        line = getattr(getattr(error, "problem_mark", None), "line", 0) + 1
-        raise ExporterError(f"the kubeconfig {paths} is not valid YAML near line {line}; repair it") from None
-    except (ConfigException, OSError, ValueError, TypeError, KeyError, AttributeError) as error:
-        # The client names a node of the file by printing all of it, credentials included.
-        reason = str(error).partition("{")[0].strip()
+        load_incluster_config(configuration)
+        authority = Path(configuration.ssl_ca_cert).read_bytes()
+    except (ConfigException, OSError) as error:
         raise ExporterError(
-            f"cannot load the cluster's credentials from {paths}: {reason}; try kubectl on it"
+            f"cannot use the pod's ServiceAccount: {error} Check automountServiceAccountToken, or set KUBECONFIG."
         ) from None
-    return configuration
+    return ClusterAccess(
+        host=configuration.host,
+        login=lambda _refused: Proof(authorization_in(configuration)),
+        source="the pod's ServiceAccount",
+        authority=authority,
+        proxy=proxy_for(configuration.host, os.environ),
+    )
 
 
-def _context(merged: Any, target: KubeTarget, paths: str) -> str:
-    # Of several files the client takes the last current-context, and kubectl and the provider the first.
-    currents = (merged.config_files[path].get("current-context") for path in merged.paths)
-    context = target.context or next(filter(None, currents), "")
-    known = [each["name"] for each in merged.config.value["contexts"]]
-    if context not in known:
-        wanted = f"no context {context!r}" if context else "no current context"
-        remedy = f"set kubernetes:context to one of {', '.join(known)}" if known else "add one, or correct KUBECONFIG"
-        raise ExporterError(f"the kubeconfig {paths} has {wanted}; {remedy}")
+class KubeConnection:
+    """Gives each request its headers and a pool, which is made anew when the client certificate is renewed."""
+
+    def __init__(self, access: ClusterAccess) -> None:
+        self._access, self._lock, self._refused = access, threading.Lock(), False
+        self._proof = access.login(False)
+        self._pool = _pool(access, self._proof)
+
+    def prepare(self) -> tuple[urllib3.PoolManager, urllib3.HTTPHeaderDict]:
+        with self._lock:
+            proof, self._refused = self._access.login(self._refused), False
+            if proof.certificate != self._proof.certificate:
+                self._pool = _pool(self._access, proof)
+            self._proof = proof
+            headers = urllib3.HTTPHeaderDict(self._access.impersonation)
+            if proof.authorization:
+                headers["Authorization"] = proof.authorization
+            return self._pool, headers
+
+    def note_refusal(self) -> None:
+        """After a 401, an exec plugin is asked again."""
+        self._refused = True
+
+
+def _pool(access: ClusterAccess, proof: Proof) -> urllib3.PoolManager:
+    if not access.host.startswith("https"):
+        return connection_pool(access.proxy, maxsize=CONNECTIONS)
+    return connection_pool(
+        access.proxy,
+        maxsize=CONNECTIONS,
+        ssl_context=_tls_context(access, proof),
+        cert_reqs="CERT_REQUIRED" if access.verify else "CERT_NONE",
+        server_hostname=access.server_name or None,
+    )
+
+
+def _tls_context(access: ClusterAccess, proof: Proof) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cadata=access.authority.decode("ascii", "ignore") or None)
+    except ssl.SSLError:
+        raise ExporterError(f"{access.source}: its certificate-authority holds no certificate in PEM form") from None
+    # Go trusts any certificate that it is given, a root or not, and does not ask for Python 3.13's extensions.
+    context.verify_flags = context.verify_flags & ~ssl.VERIFY_X509_STRICT | ssl.VERIFY_X509_PARTIAL_CHAIN
+    context.check_hostname = access.verify
+    if proof.certificate:
+        files = MemoryFiles(owner=context)
+        try:
+            context.load_cert_chain(files.add(proof.certificate), files.add(proof.key), password="")
+        except ssl.SSLError:
+            raise ExporterError(
+                f"{access.source}: its client-certificate and client-key are not a matching pair in PEM form, "
+                "or the key has a password"
+            ) from None
+        finally:
+            files.close()
     return context
-
-
-class _Loader(kube_config.KubeConfigLoader):  # type: ignore[misc]
-    _cluster: Any
-    _user: Any
-
-    def __init__(self, config: Any, context: str, files: MemoryFiles) -> None:
-        super().__init__(config, context, config_base_path=None)
-        self._files = files
-
-    def _load_cluster_info(self) -> None:
-        """The client copies inline keys to temporary files, and they stay when the engine kills a provider."""
-        cluster, user = self._cluster, self._user
-        if self._files.available:
-            self._cluster = self._with_paths(cluster, "certificate-authority")
-            self._user = user and self._with_paths(user, "client-certificate", "client-key")
-        super()._load_cluster_info()
-        self._cluster, self._user = cluster, user  # an exec plugin may be shown the cluster again
-
-    def _with_paths(self, node: Any, *names: str) -> Any:
-        value = dict(node.value)
-        for name in names:
-            if data := value.pop(f"{name}-data", None):
-                value[name] = self._files.add(base64.b64decode(data))
-        return kube_config.ConfigNode(node.name, value, node.path)
-
-    def _load_from_exec_plugin(self) -> bool:
-        """The client logs a plugin's failure and carries on as an anonymous user. This raises instead."""
-        if "exec" not in self._user:
-            return False
-        status = self._run_plugin()
-        if status.get("token"):
-            self.token = f"Bearer {status['token']}"
-        else:
-            self.cert_file, self.key_file = (
-                self._files.add(status[name].encode())
-                if self._files.available
-                else kube_config.FileOrData(status, None, data_key_name=name, base64_file_content=False).as_file()
-                for name in ("clientCertificateData", "clientKeyData")
-            )
-        if status.get("expirationTimestamp"):
-            self.expiry = parse_rfc3339(status["expirationTimestamp"])
-        return True
-
-    def _run_plugin(self) -> dict[str, str]:
-        plugin = self._user["exec"]
-        outcome: list[Any] = []
-
-        def run() -> None:
-            try:
-                outcome.append(ExecProvider(plugin, self._get_base_path(self._cluster.path), self._cluster).run())
-            except (ConfigException, OSError, AttributeError, TypeError) as error:
-                outcome.append(" ".join(str(error).removeprefix("exec: ").split())[:300])
-
-        thread = threading.Thread(target=run, daemon=True)
-        thread.start()
-        thread.join(PLUGIN_SECONDS)
-        result = outcome[0] if outcome else f"no answer in {PLUGIN_SECONDS} s"
-        if isinstance(result, dict) and (result.get("token") or result.get("clientKeyData")):
-            return result
-        raise ExporterError(
-            f"the kubeconfig's exec plugin {plugin.safe_get('command')} failed: "
-            f"{result if isinstance(result, str) else 'it gave no credentials'}. Run it by hand, and log in again."
-        )

@@ -8,7 +8,7 @@ from exporter.manifests.positions import ParsedDocument, ParseError
 from exporter.manifests.text import printable
 from exporter.manifests.yaml_stream import parse_yaml
 
-__all__ = ["ParsedDocument", "load_documents"]
+__all__ = ["ParsedDocument", "load_documents", "parse_documents"]
 
 RENDER_FIRST = "render it first (helm template, kustomize build) and pass the output"
 _CONFLICT = re.compile(r"\n(?:<{7}|>{7})(?=[ \n]|$)")
@@ -21,12 +21,13 @@ _TEMPLATE_LINE = re.compile(r"^[ \t]*\{[{%]", re.MULTILINE)
 def load_documents(text: str, name: str) -> list[ParsedDocument]:
     """The documents of a text, typed as kubectl types them. Empty and null documents are left out."""
     try:
-        return _parse(text)
+        return parse_documents(text)
     except ParseError as error:
         raise ExporterError(printable(f"{name}:{error.line}: {_with_remedy(error, text)}")) from None
 
 
-def _parse(text: str) -> list[ParsedDocument]:
+def parse_documents(text: str) -> list[ParsedDocument]:
+    """Like `load_documents`, but raises ParseError."""
     if conflict := _CONFLICT.search("\n" + text):
         raise ParseError(text.count("\n", 0, conflict.start()) + 1, "holds a merge-conflict marker; finish the merge")
     if _LOOKS_LIKE_HTML.match(text):
