@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -73,7 +74,8 @@ def test_consul_adapter_diffs_repairs_and_deletes(stack, consul):
     declare(stack, *kept, key("json", '{"port":2,"id":"a"}'), *catalog("127.0.0.4"))
     stack.configure(**{"consul:insecureHttps": False, "consul:address": consul.address})
     preview = stack.preview("--diff").stdout
-    assert "port: 1 => 2" in preview
+    assert re.search(r"port\W+2", preview)
+    assert not re.search(r"port\W+1\b", preview)
     assert "+-1 to replace" in preview
     assert "dropped" in consul.values()
 
@@ -86,6 +88,9 @@ def test_consul_adapter_diffs_repairs_and_deletes(stack, consul):
 
     stack.up("--expect-no-changes")
     assert consul.entries() == after
+    stack.configure(**{"consul:partition": "a"})
+    assert "`consul:partition` is not a valid configuration key" in stack.preview(check=False).output
+    stack.configure(**{"consul:partition": None})
     stack.destroy()
     assert consul.values() == {}
     assert consul.request("GET", "/v1/catalog/service/web") == []

@@ -1,4 +1,4 @@
-"""pulumi-resource-consul: hands Pulumi's calls to HashiCorp's provider binary. It holds no Consul logic."""
+"""pulumi-resource-consul: hands Pulumi's calls to HashiCorp's provider binary, as the Terraform bridge (3.135) does."""
 
 import re
 
@@ -6,18 +6,22 @@ import terraform
 from plugin import (
     Provider,
     Refusal,
-    diff_response,
     differences,
     empty_pb2,
     method,
     pb,
     plain,
     program,
+    property_path,
     serve,
     struct,
     type_token,
 )
 from terraform import checked, pack, tf, to_pulumi, to_terraform, unpack
+
+# Terraform's protocol does not tell a schema's defaults. These are the provider's only non-empty ones that we meet.
+_DEFAULTS = {"consul_service": {"checks": {"method": "GET", "deregisterCriticalServiceAfter": "30s"}}}
+_ENGINES_SETTINGS = ("version", "pluginDownloadURL")
 
 
 class Consul(Provider):
@@ -34,32 +38,50 @@ class Consul(Provider):
         checked(self.stub.Configure(tf.Configure.Request(terraform_version="1.5.0", config=prepared)))
 
     @method
+    def CheckConfig(self, request):
+        unknown = set(terraform.unknown_inputs(self.settings, plain(request.news))) - set(_ENGINES_SETTINGS)
+        reasons = [f"`consul:{name}` is not a valid configuration key for the consul provider" for name in unknown]
+        return pb.CheckResponse(inputs=request.news, failures=[pb.CheckFailure(reason=each) for each in reasons])
+
+    @method
     def Check(self, request):
         name, block = self._resource(request)
-        config = pack(to_terraform(block, plain(request.news)))
+        inputs = plain(request.news)
         verdict = self.stub.ValidateResourceTypeConfig(
-            tf.ValidateResourceTypeConfig.Request(type_name=name, config=config)
+            tf.ValidateResourceTypeConfig.Request(type_name=name, config=pack(to_terraform(block, inputs)))
         )
-        failures = [pb.CheckFailure(reason=reason) for reason in terraform.errors(verdict)]
-        return pb.CheckResponse(inputs=request.news, failures=failures)
+        unknown = [f"Invalid or unknown key: {key}" for key in terraform.unknown_inputs(block, inputs)]
+        return pb.CheckResponse(
+            inputs=struct(terraform.with_defaults(block, inputs, _DEFAULTS.get(name, {}))),
+            failures=[pb.CheckFailure(reason=reason) for reason in unknown + terraform.errors(verdict)],
+        )
 
     @method
     def Diff(self, request):
         name, block = self._resource(request)
-        prior, old, new = self._state(request, request.olds), plain(request.old_inputs), plain(request.news)
+        prior, old, new = self._state(request, request.olds), plain(request.olds), plain(request.news)
         plan = self._plan(name, block, prior, to_terraform(block, new))
         planned = unpack(plan.planned_state)
         forcing = {path.steps[0].attribute_name for path in plan.requires_replace}
-        changes, replacing = [], set()
+        detailed, changed, replaces = {}, [], []
         for field in block:
             key = field.pulumi_name
             only_an_output = field.computed and key not in new
             if only_an_output or _emptied(planned[field.name]) == _emptied(prior[field.name]):
                 continue
-            changes += list(differences(old.get(key), new.get(key), (key,))) or [((key,), "UPDATE")]
-            if field.name in forcing:
-                replacing.add(key)
-        return diff_response(changes, lambda path: path[0] in replacing)
+            changed.append(key)
+            replaces += [key] if field.name in forcing else []
+            for path, kind in _changes(field, old.get(key), new.get(key)) or [((key,), "UPDATE")]:
+                detailed[property_path(path)] = pb.PropertyDiff(kind=f"{kind}_REPLACE" if key in replaces else kind)
+        return pb.DiffResponse(
+            changes=pb.DiffResponse.DIFF_SOME if changed else pb.DiffResponse.DIFF_NONE,
+            diffs=changed,
+            replaces=replaces,
+            # The bridge assumes that two resources cannot share a name that was given, rather than generated.
+            deleteBeforeReplace=bool(replaces) and "name" in new,
+            hasDetailedDiff=True,
+            detailedDiff=detailed,
+        )
 
     @method
     def Create(self, request):
@@ -79,9 +101,8 @@ class Consul(Provider):
         state = unpack(checked(read).new_state)
         if state is None:
             return pb.ReadResponse()
-        outputs, inputs = to_pulumi(block, state), plain(request.inputs)
-        if _emptied(state) != _emptied(prior):
-            inputs = terraform.inputs_from_state(block, outputs, inputs)
+        outputs = to_pulumi(block, state)
+        inputs = terraform.refreshed_inputs(plain(request.inputs), outputs)
         return pb.ReadResponse(id=state["id"], properties=struct(outputs), inputs=struct(inputs))
 
     @method
@@ -125,6 +146,19 @@ class Consul(Provider):
             type_name=name, prior_state=pack(prior), planned_state=planned, config=pack(config), planned_private=private
         )
         return checked(self.stub.ApplyResourceChange(request)).new_state
+
+
+def _changes(field, old, new):
+    """The bridge shows a changed element of a set as new: each of its fields, and nothing of the old element."""
+    if not (field.is_set and isinstance(new, list) and new):
+        return list(differences(old, new, (field.pulumi_name,)))
+    elements = [_emptied(element) for element in new]
+    return [
+        ((field.pulumi_name, index, name), "ADD")
+        for index, element in enumerate(elements)
+        if isinstance(element, dict) and element not in (_emptied(old) or [])
+        for name in element.keys() - {"__defaults"}
+    ]
 
 
 def _emptied(value):

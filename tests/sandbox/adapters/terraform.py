@@ -15,6 +15,7 @@ _HANDSHAKE = {
     "TF_PLUGIN_MAGIC_COOKIE": "d602bf8f470bc67ca7faa0386276bbdd4330efaf76d1a219cb4d6991ca9872b2",
     "PLUGIN_PROTOCOL_VERSIONS": "5",
 }
+_DEFAULTS = "__defaults"
 _UNKNOWN = msgpack.ExtType(0, b"\0")
 
 
@@ -56,6 +57,7 @@ class Field:
     computed: bool = False
     block: tuple["Field", ...] = ()
     single: bool = False  # A list of at most one block is an object in Pulumi.
+    is_set: bool = False
 
 
 def fields(block):
@@ -67,7 +69,8 @@ def fields(block):
     for nested in block.block_types:
         single = nested.max_items == 1
         name = _pulumi_name(nested.type_name, plural=not single)
-        found.append(Field(nested.type_name, name, block=fields(nested.block), single=single))
+        is_set = nested.nesting == tf.Schema.NestedBlock.SET
+        found.append(Field(nested.type_name, name, block=fields(nested.block), single=single, is_set=is_set))
     return tuple(found)
 
 
@@ -113,17 +116,41 @@ def _with_unknowns(value, convert):
     return convert(value)
 
 
-def inputs_from_state(block, state, inputs):
-    """The state without what the provider filled in: empty and computed fields that were not inputs."""
-    refreshed = {}
+def _elements(field, value):
+    """The objects in a nested block's value."""
+    items = [value] if field.single else value if isinstance(value, list) else []
+    return [item for item in items if field.block and isinstance(item, dict)]
+
+
+def unknown_inputs(block, values):
+    """The names, at any depth, that the schema lacks."""
+    known = {field.pulumi_name: field for field in block}
+    for name, value in values.items():
+        if name in known:
+            for element in _elements(known[name], value):
+                yield from (f"{name}.{inner}" for inner in unknown_inputs(known[name].block, element))
+        elif not name.startswith("__"):
+            yield name
+
+
+def with_defaults(block, values, defaults):
+    """As the bridge checks inputs: each object gains the schema's non-empty defaults, and a list of their names."""
+    added = {name: value for name, value in defaults.items() if name not in values and not isinstance(value, dict)}
+    filled = values | added | {_DEFAULTS: sorted(added)}
     for field in block:
-        value, given = state.get(field.pulumi_name), inputs.get(field.pulumi_name)
-        if value is None or (given is None and (field.computed or not value)):
-            continue
-        if field.single:
-            value = inputs_from_state(field.block, value, given or {})
-        elif field.block:
-            ever_given = {name: item for element in given or [] for name, item in element.items()}
-            value = [inputs_from_state(field.block, element, ever_given) for element in value]
-        refreshed[field.pulumi_name] = value
-    return refreshed
+        name = field.pulumi_name
+        if elements := _elements(field, values.get(name)):
+            elements = [with_defaults(field.block, each, defaults.get(name, {})) for each in elements]
+            filled[name] = elements[0] if field.single else elements
+    return filled
+
+
+def refreshed_inputs(inputs, state):
+    """As the bridge refreshes inputs: each takes its value from the state, and an empty `__defaults` is dropped."""
+    if isinstance(inputs, list) and isinstance(state, list):
+        return [refreshed_inputs(*pair) for pair in zip(inputs, state, strict=False)]
+    if not (isinstance(inputs, dict) and isinstance(state, dict)):
+        return state
+    refreshed = {name: refreshed_inputs(value, state[name]) for name, value in inputs.items() if name in state}
+    defaults = [name for name in inputs.get(_DEFAULTS, []) if refreshed.get(name) == inputs.get(name)]
+    return refreshed | ({_DEFAULTS: defaults} if defaults else {})
