@@ -1,13 +1,15 @@
 """What a target is, and the registry of targets. A target turns one balancer's routes into resources."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import BaseModel
 
+from exporter.model.features import Feature, Objection
+from exporter.model.findings import Finding
 from exporter.model.resources import OutputOf, Resource
 from exporter.model.routes import BalancerConfig, Group, Route
 
@@ -20,11 +22,32 @@ DEFAULT_TARGET = "haproxy"
 _BUILT_IN = (DEFAULT_TARGET, "octavia", "gce", "f5", "alibaba")
 
 
+# Stands for an address that the cloud allocates. As a balancer's address, it is the one that its hosts share. As a
+# listener's, it is an address for that route alone.
+CLOUD_ADDRESS = "0.0.0.0"
+
+
 @dataclass(frozen=True)
 class Support:
     """What a target can serve. The planner turns anything else that an object asks for into a finding."""
 
     transports: frozenset[str] = frozenset({"TCP"})
+    features: frozenset[Feature] = frozenset(Feature)
+    most_ports: int | None = None  # of one route
+    most_rules: int | None = None  # of one route
+    most_source_ranges: int | None = None  # of one route
+    allocates_addresses: bool = False  # so it takes no pools, and needs no `address`
+    shared_by_clusters: bool = True  # several clusters serve one host or address, by `weight`
+    has_agent: bool = True  # so it can run in the cluster
+
+
+@dataclass(frozen=True)
+class Review:
+    """What a target has to say about a whole balancer."""
+
+    size: Mapping[str, int] = field(default_factory=dict)  # figures for `plan --format json`, such as servers
+    summary: str = ""  # the same in a few words, for `plan`
+    findings: tuple[Finding, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -36,7 +59,7 @@ class BalancerPlan:
     config: BalancerConfig
     routes: tuple[Route, ...]  # sorted by key
     groups: Mapping[str, Group]  # by name
-    consul: Callable[[], "ConsulConnection"]
+    consul: Callable[[], "ConsulConnection"]  # only `build` may call it
 
     @property
     def balancer(self) -> "Balancer":
@@ -71,6 +94,14 @@ class Target(ABC):
     @abstractmethod
     def build(self, balancer: BalancerPlan) -> Built:
         """A pure function, which must import no SDK."""
+
+    def objections(self, route: Route, balancer: "Balancer") -> Iterable[Objection]:
+        """What `support` cannot express. The route has no pool address yet, and has not been through contests."""
+        return ()
+
+    def review(self, balancer: BalancerPlan) -> Review:
+        """Its size, and findings on the whole of it. They change nothing that is published."""
+        return Review()
 
 
 _registered: dict[str, Target] = {}

@@ -1,0 +1,113 @@
+"""The types of single settings. Each refuses a bad value with advice on what to write."""
+
+import difflib
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic.alias_generators import to_camel
+
+from exporter.model.fields import canonical_address
+from exporter.model.keys import key_problem
+from exporter.model.pools import parse_range
+from exporter.model.selectors import LABEL_KEY, LABEL_VALUE, parse_selector
+
+
+def matching(pattern: str, advice: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(advice)
+        return text
+
+    return AfterValidator(check)
+
+
+def checked_by(parse: Any) -> AfterValidator:
+    def check(text: str) -> str:
+        parse(text)
+        return text
+
+    return AfterValidator(check)
+
+
+def _check_prefix(prefix: str) -> None:
+    if problem := key_problem(prefix):
+        raise ValueError(f"{problem}; write a path such as edge/clusters, with no slash at either end")
+
+
+def checked_address(text: str) -> str:
+    try:
+        return canonical_address(text)
+    except ValueError:
+        raise ValueError("write one IPv4 or IPv6 address, such as 192.0.2.10") from None
+
+
+def _check_range(text: str) -> None:
+    try:
+        parse_range(text)
+    except ValueError as error:
+        raise ValueError(f"{error}; write a CIDR or first-last") from None
+
+
+def port_span(given: int | str) -> range:
+    """One port, or `first-last`."""
+    found = re.fullmatch(r"\s*([0-9]{1,5})\s*(?:-\s*([0-9]{1,5})\s*)?", str(given))
+    first, last = (int(found[1]), int(found[2] or found[1])) if found else (0, 0)
+    if not 1 <= first <= last <= 65535:
+        raise ValueError("write a port from 1 to 65535, or a range such as 9000-9100")
+    return range(first, last + 1)
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | int) else value
+
+
+def _no_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("write a number")
+    return value
+
+
+one_or_many = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+empty_as_unset = BeforeValidator(lambda value: None if value == "" else value)
+_DNS_LABEL = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
+_WORD = r"[A-Za-z0-9][-A-Za-z0-9_.]{0,127}"
+
+Word = Annotated[str, matching(_WORD, "use letters, digits, '-', '_' and '.', starting with a letter or digit")]
+Namespace = Annotated[str, matching(_DNS_LABEL, "write one namespace's name; several go in a list, as [shop, blog]")]
+Selector = Annotated[str, checked_by(parse_selector)]
+Address = Annotated[str, AfterValidator(checked_address)]
+Ranges = Annotated[tuple[Annotated[str, checked_by(_check_range)], ...], one_or_many]
+Number = Annotated[int, BeforeValidator(_no_boolean)]
+Port = Annotated[Number, Field(ge=1, le=65535)]
+Text = Annotated[str, Field(min_length=1)]
+BalancerName = Annotated[str, matching(_DNS_LABEL, "name a balancer with lower-case letters, digits and '-'")]
+ServicePort = Annotated[str, matching(rf"{_DNS_LABEL}/{_DNS_LABEL}:{_DNS_LABEL}", "write namespace/service:port")]
+ObjectName = Annotated[str, matching(rf"{_DNS_LABEL}(\.{_DNS_LABEL})*", "use lower-case letters, digits, '-' and '.'")]
+LabelKey = Annotated[str, matching(LABEL_KEY.pattern, "write a label's name, such as role or example.net/role")]
+LabelValue = Annotated[str, matching(LABEL_VALUE.pattern, "use up to 63 letters, digits, '-', '_' and '.'")]
+Digest = Annotated[str, matching(r"[a-z]+-[0-9a-f]{12}", "paste a digest that a guard printed")]
+
+
+Prefix = Annotated[str, checked_by(_check_prefix)]
+Namespaces = Annotated[tuple[Namespace, ...], one_or_many]
+Count = Annotated[Number, Field(ge=0)]
+Real = Annotated[float, BeforeValidator(_no_boolean)]
+PortSpans = Annotated[tuple[Annotated[Any, checked_by(port_span)], ...], BeforeValidator(_as_list)]
+PublicKey = Annotated[
+    str,
+    BeforeValidator(lambda value: value.strip() if isinstance(value, str) else value),
+    matching(r"age1[02-9ac-hj-np-z]{58}", "paste the age1... line that `service-exporter keygen` printed"),
+]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", alias_generator=to_camel)
+
+
+def suggestion(word: str, known: Any) -> str:
+    """The end of a sentence that refuses `word`."""
+    by_lower = {name.lower(): name for name in known}
+    if near := difflib.get_close_matches(word.lower(), by_lower, n=1):
+        return f"; did you mean {by_lower[near[0]]}?"
+    return f"; use one of {', '.join(sorted(known))}" if by_lower else ""
