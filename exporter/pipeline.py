@@ -63,14 +63,15 @@ def plan_snapshot(
     stack: StackState | None,
     client: ConsulClient | None,
     recently_deleted: frozenset[int] = frozenset(),
+    planner: Callable[[Inputs], Plan] = make_plan,
 ) -> Run:
     stack = stack or StackState(config.stack_id)
     inputs = Inputs(config.settings, snapshot, published, datetime.now(UTC), stack, config.datacenter, recently_deleted)
-    plan = make_plan(inputs)
+    plan = planner(inputs)
     while client and (refused := refused_keys(client, plan.entries.keys() - published.entries.keys())):
         published = replace(published, refused_keys=published.refused_keys | refused)
         if published == inputs.published:
             break
         inputs = replace(inputs, published=published)
-        plan = make_plan(inputs)
+        plan = planner(inputs)
     return Run(config, inputs, plan)

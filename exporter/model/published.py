@@ -50,6 +50,7 @@ class StackState:
     keys: frozenset[str] | None = None  # those in its state; None if not read
     rerun: str | None = None  # the command that a guard's approval goes with; None: `pulumi up`
     instances: frozenset[str] | None = None  # the ids of the catalog instances in its state; None if not read
+    approve_with: str | None = None  # a command that takes the digests as its last word, in place of `rerun`
 
 
 def json_object(value: str) -> dict[str, Any]:

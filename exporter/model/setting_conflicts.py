@@ -39,9 +39,9 @@ def _within_balancer(name: str, balancer: "Balancer", has_pool: bool) -> Iterato
         yield f"{place}: httpPort and httpsPort are both {balancer.http_port}; change one"
     if has_pool and support.allocates_addresses:
         yield f"exporter:pools.{name}: the target {balancer.target} allocates addresses itself; remove the pool"
-    if balancer.shared_pool and not support.shared_by_clusters:
+    if balancer.shared_pool and support.one_cluster:
         yield f"{place}.sharedPool: clusters cannot share an address on the target {balancer.target}; remove it"
-    if agent and not support.has_agent:
+    if agent and support.one_cluster:
         yield f"{place}.kubernetes: the target {balancer.target} has no agent to run; remove it"
     if agent and balancer.public_key and not agent.private_key_secret:
         yield f"{place}.kubernetes.privateKeySecret is required with publicKey; name the Secret that holds the key"

@@ -91,7 +91,7 @@ class InCluster(Section):
     private_key_secret: ObjectName | None = None  # each of its entries is a private key
     access_log: bool = False
     templates_config_map: ObjectName | None = None
-    node_selector: dict[LabelKey, LabelValue] = {}
+    node_selector: dict[LabelKey, LabelValue] = Field(default={})
     tolerations: tuple[Toleration, ...] = ()
     interface: Annotated[str, matching(INTERFACE, "give a name such as eth0")] | None = None  # None: no keepalived
     router_id: Annotated[Number, Field(ge=1, le=255)] = 51
@@ -125,7 +125,7 @@ class Balancer(Section):
     pod_ranges: Ranges = ()  # none: anywhere
     reserved_ports: PortSpans = ()
     limits: Limits = Limits()
-    namespace_limits: dict[Namespace, Limits] = {}
+    namespace_limits: dict[Namespace, Limits] = Field(default={})
     public_key: Annotated[tuple[PublicKey, ...], one_or_many] = ()  # several while a key is rotated
     ignored_annotations: Annotated[tuple[Text, ...], one_or_many] = ()
     control_plane_nodes: bool = False
@@ -181,9 +181,9 @@ class Settings(Section):
     api_timeout_seconds: Annotated[Real, Field(gt=0, le=600)] = 20
     max_delete_percent: Annotated[Real, Field(ge=0, le=100)] = 30
     approve: Annotated[tuple[Digest, ...], BeforeValidator(_split_digests)] = ()
-    balancers: dict[BalancerName, Balancer] = {}
+    balancers: dict[BalancerName, Balancer] = Field(default={})
     other_classes: Annotated[tuple[Text, ...], one_or_many] = ()
-    pools: dict[str, Ranges] = {}
+    pools: dict[str, Ranges] = Field(default={})
     weight: Annotated[Number, Field(ge=0, le=10000)] = 100
     config_map_label: Annotated[Selector, Field(min_length=1)] = "app=loadbalancer"
     config_map_cross_namespace: bool = False

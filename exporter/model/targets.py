@@ -37,8 +37,10 @@ class Support:
     most_rules: int | None = None  # of one route
     most_source_ranges: int | None = None  # of one route
     allocates_addresses: bool = False  # so it takes no pools, and needs no `address`
-    shared_by_clusters: bool = True  # several clusters serve one host or address, by `weight`
-    has_agent: bool = True  # so it can run in the cluster
+    one_cluster: bool = False  # each stack builds its own balancer: nothing is shared, and there is no agent
+    needs_instances: bool = False  # its backends name a node's instance and zone, not only its address
+    weighs_local: bool = False  # with the Local policy, it takes the nodes that hold pods, weighted by how many
+    takes_certificates: bool = False  # it is given the keys of TLS Secrets as Pulumi secrets
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from exporter.model.objects import ConfigMap, WithStatus
 from exporter.model.published import Entry, Instance
 from exporter.model.routes import Route
 from exporter.model.settings import Settings
+from exporter.model.targets import Review
 
 Action = Literal["create", "update", "delete"]
 
@@ -68,6 +69,7 @@ class Status:
     target: WithStatus
     addresses: tuple[str, ...]
     after_key: str | None  # the route to publish first
+    balancer: str = ""  # whose target allocates the address, if `addresses` is CLOUD_ADDRESS
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,7 @@ class WriteBack:
     target: ConfigMap
     data: Mapping[str, str]
     after_key: str | None
+    balancer: str = ""  # whose target allocates the address, if a value is CLOUD_ADDRESS
 
 
 @dataclass(frozen=True)
@@ -112,6 +115,7 @@ class Plan:
     orphans: tuple[str, ...]  # written by us, claimed by nothing, and lost from the state
     withheld: tuple[Change, ...]  # what a hold keeps from happening
     expires: datetime | None  # when the same cluster would give another plan
+    reviews: Mapping[str, Review] = field(default_factory=dict)  # by balancer
 
     @cached_property
     def values(self) -> dict[str, str]:

@@ -127,5 +127,7 @@ class Guards:
 
 
 def approval_command(digests: Sequence[str], stack: StackState) -> str:
+    if stack.approve_with:
+        return f"{stack.approve_with.rstrip()} {','.join(digests)}"
     selection = f" --stack {shlex.quote(stack.name.rpartition('/')[2])}" if stack.name else ""
     return f"EXPORTER_APPROVE={','.join(digests)} {stack.rerun or f'pulumi up{selection}'}"

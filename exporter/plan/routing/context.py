@@ -12,6 +12,7 @@ from exporter.model.objects import Snapshot
 from exporter.model.published import Published
 from exporter.model.routes import VERSION, BalancerConfig, D, InClusterAgent, Route, UnreadableDocument, decode
 from exporter.model.settings import InCluster, Settings
+from exporter.model.targets import CLOUD_ADDRESS
 from exporter.plan.guards.verdicts import Guards
 from exporter.sources.registry import SOURCES
 
@@ -38,7 +39,7 @@ class Context:
         return {
             name: BalancerConfig(
                 version=VERSION,
-                address=balancer.address,
+                address=balancer.address or CLOUD_ADDRESS,
                 http_port=balancer.http_port,
                 https_port=balancer.https_port,
                 weight=self.settings.weight,
