@@ -33,6 +33,11 @@ _KNOWN = (
     *(EXPORTED, CLASS, DNS_NAME, LISTEN_PORT, BACKEND_PROTOCOL, PROXY_PROTOCOL, HEALTH_CHECK_PATH, HEALTH_CHECK_PORT),
     *(PER_CLUSTER, CUSTOM_ATTRS, ID_PREFIX, *INGRESS_PARTS, PRETEND_READY, BACKENDS, BACKEND_SELECTOR, SSL_REDIRECT),
 )
+# "exporter" also catches misspellings of our own prefixes.
+_READ_MARKS = (
+    *("exporter", "service.beta.", "service.alpha.", "cloud.google.com/", "kubernetes.io/ingress.", "nginx", "haproxy"),
+    *("traefik", "konghq.com/", "contour", "metallb", "kube-vip.io/", "ingress.kubernetes.io/", "ingress.gcp."),
+)
 BOOLEANS = dict.fromkeys(("1", "t", "T", "TRUE", "true", "True"), True)
 BOOLEANS |= dict.fromkeys(("0", "f", "F", "FALSE", "false", "False"), False)
 _INTEGER = re.compile(r"([-+]?)0*([0-9]{1,10})")
@@ -52,6 +57,11 @@ class Options:
     per_cluster: bool
     attributes: dict[str, Any] | None
     id_prefix: str
+
+
+def is_read(name: str) -> bool:
+    """Whether an annotation can change a plan. The others change often and can be large, so they are not kept."""
+    return any(mark in name for mark in _READ_MARKS)
 
 
 def is_exported(service: Service) -> bool:

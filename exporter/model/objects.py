@@ -96,6 +96,7 @@ class Node:
     cordoned: bool
     deleting: bool
     scaling_down: bool
+    provider_id: str = ""
 
     @property
     def owner(self) -> str:
@@ -125,6 +126,7 @@ class Ingress(WithStatus):
     default_backend: IngressBackend | None
     tls: tuple[tuple[str, ...], ...]  # the hosts of each entry
     api_version: str  # a manifest may have a retired one
+    tls_secrets: tuple[str, ...] = ()  # the secretName of each entry of `tls`, or ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,6 +136,23 @@ class ConfigMap(Namespaced):
     data: Mapping[str, str]
     unwritable: str  # why the API server would refuse our keys, if it would
     patched: bool  # we have written to it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Secret(Namespaced):
+    """Its tls.crt and tls.key, and nothing else. Either is empty if it is missing or is not base64."""
+
+    kind: ClassVar[str] = "Secret"
+    chain: bytes = field(repr=False)
+    key: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
+class KeyPair:
+    """A certificate that has been checked, in PEM."""
+
+    chain: str = field(repr=False)  # the leaf first
+    key: str = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -204,6 +223,10 @@ class Snapshot:
     @cached_property
     def config_maps(self) -> list[ConfigMap]:
         return sorted((each for each in self.objects if isinstance(each, ConfigMap)), key=lambda each: each.seniority)
+
+    @cached_property
+    def secrets(self) -> dict[str, Secret]:
+        return {each.ref: each for each in self.objects if isinstance(each, Secret)}
 
     @cached_property
     def slices(self) -> dict[str, list[EndpointSlice]]:

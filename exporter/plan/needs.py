@@ -34,6 +34,21 @@ def listed_kinds(settings: Settings) -> list[str]:
     return list(listings(settings))
 
 
+def wanted_secrets(settings: Settings, snapshot: Snapshot) -> frozenset[str]:
+    """The namespace/name of each Secret that a served object names. No other is ever read."""
+    takers = {name for name, balancer in settings.balancers.items() if takes_certificates(balancer)}
+    return frozenset(
+        f"{target.namespace}/{name}"
+        for target in (claimable(settings, snapshot) if takers else ())
+        for name in SOURCES[target.kind].secrets(target)
+        if choose(target, settings).balancer in takers
+    )
+
+
+def takes_certificates(balancer: Balancer) -> bool:
+    return bool(getattr(balancer, "public_key", None))
+
+
 def outside_services(settings: Settings, snapshot: Snapshot) -> set[str]:
     """Services that are pointed to from within `namespaces`, but lie outside them."""
     if not settings.namespaces:

@@ -20,6 +20,8 @@ class AddressWish:
     requested: str = ""
     versions: tuple[int, ...] = ()  # the IP versions that it would like, the first one most
     needs_all: bool = False
+    also_requested: str = ""  # of the other IP version
+    sharing_key: str = ""  # a namespace's objects with the same key get one address, if their ports allow it
 
 
 @dataclass(frozen=True)

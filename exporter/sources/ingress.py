@@ -17,6 +17,7 @@ from exporter.sources.interface import Source
 
 INGRESS_CLASS = "kubernetes.io/ingress.class"
 ALLOW_HTTP = "kubernetes.io/ingress.allow-http"
+SECRET_NAME = r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?"  # the API server does not check a secretName
 MAX_RULES = 10_000  # more than fit in one Consul value
 
 
@@ -34,6 +35,9 @@ class IngressSource(Source[Ingress]):
 
     def services(self, found: Ingress, settings: Settings) -> list[str]:
         return [f"{found.namespace}/{each.service}" for each in backends_of(found)]
+
+    def secrets(self, found: Ingress) -> list[str]:
+        return [name for name in found.tls_secrets if re.fullmatch(SECRET_NAME, name)]
 
     def draft(self, found: Ingress, choice: Choice, settings: Settings, maker: BackendMaker) -> Draft:
         return ingress_draft(found, maker)

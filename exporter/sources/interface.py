@@ -45,6 +45,10 @@ class Source(ABC, Generic[T]):
     def draft(self, found: T, choice: Choice, settings: Settings, maker: BackendMaker) -> Draft:
         """Raises Broken if the object cannot be served as it stands."""
 
+    def secrets(self, found: T) -> Iterable[str]:
+        """The names of the TLS Secrets that it asks for, in its own namespace."""
+        return ()
+
     def is_listed(self, settings: Settings) -> bool:
         return bool(settings.balancers)
 
