@@ -6,10 +6,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.released.checkout import FORMAT_1, unpack
-from tests.sandbox import ConsulServer, KubeServer, Project
+from tests.sandbox import ConsulServer, KubeServer, Project, toolchain
 from tests.sandbox.environment import AMBIENT_PREFIXES, NOWHERE, SEARCH_PATH
 
-pytest_plugins = ["tests.rig.fixtures"]
+pytest_plugins = ["tests.rig.fixtures", "tests.selection"]
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
@@ -28,6 +28,22 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("root") and os.geteuid() != 0 and os.environ.get("CI") != "true":
         pytest.skip("needs root")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if not (config.getoption("fast") or config.getoption("collectonly")):
+        terminalreporter.write_line(f"Toolchain: {toolchain.describe()}")
+
+
+@pytest.fixture(scope="session")
+def _first_toolchain():
+    return toolchain.fingerprints()
+
+
+@pytest.fixture(autouse=True)
+def _same_toolchain(_first_toolchain):
+    yield
+    assert toolchain.fingerprints().items() >= _first_toolchain.items(), "the toolchain changed during the run"
 
 
 @pytest.fixture(autouse=True)

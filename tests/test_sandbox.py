@@ -10,7 +10,7 @@ import time
 import pytest
 import urllib3
 
-from tests.sandbox import ROOT, ConsulServer, Entry, FaultProxy, HttpError
+from tests.sandbox import BIN, ROOT, ConsulServer, Entry, FaultProxy, HttpError
 from tests.sandbox.processes import is_running, started_at
 from tests.waiting import wait_for
 
@@ -190,6 +190,15 @@ def test_secured_consul_enforces_tokens_and_keeps_its_data(tmp_path):
             urllib3.PoolManager(ca_certs=str(consul.ca_file)).request("GET", consul.url, retries=False)
 
 
+def test_a_toolchain_folder_comes_before_the_defaults(tmp_path):
+    (tmp_path / "haproxy").write_text("#!/bin/sh\necho HAProxy version 9.8.7\n")
+    (tmp_path / "haproxy").chmod(0o755)
+    command = [sys.executable, "-c", "from tests.sandbox import toolchain; print(toolchain.describe())"]
+    said = subprocess.check_output(command, cwd=ROOT, env=os.environ | {"SANDBOX_TOOLCHAIN": str(tmp_path)}, text=True)
+    assert "haproxy 9.8.7" in said
+    assert re.search(r"pulumi 3\.\d+", said)
+
+
 def test_descendants_die_with_a_killed_test_process():
     script = (
         "from tests.sandbox.processes import Child\n"
@@ -210,6 +219,7 @@ def test_descendants_die_with_a_killed_test_process():
     pytest.fail("the grandchild is still running")
 
 
+@pytest.mark.slow
 def test_script_starts_and_stops_a_sandbox(tmp_path):
     def shell(command):
         env = os.environ | {"SANDBOX_DIR": str(tmp_path)}
@@ -222,8 +232,10 @@ def test_script_starts_and_stops_a_sandbox(tmp_path):
             kubectl config current-context
             kubectl --context west get services -o name
             consul catalog services
+            realpath "$(command -v pulumi)"
         """)
-        assert used.stdout.split() == ["east", "service/kubernetes", "consul"], used.stderr
+        expected = ["east", "service/kubernetes", "consul", str((BIN / "pulumi").resolve())]
+        assert used.stdout.splitlines() == expected, used.stderr
         servers = json.loads((tmp_path / "sandbox-data" / "servers.json").read_text())
     finally:
         shell("scripts/sandbox stop")
