@@ -135,7 +135,7 @@ class ConfigMap(Namespaced):
     labels: Mapping[str, str]
     data: Mapping[str, str]
     unwritable: str  # why the API server would refuse our keys, if it would
-    patched: bool  # we have written to it
+    patched: bool = False  # pulumi-kubernetes wrote its keys, as the first release did
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -217,6 +217,10 @@ class Snapshot:
         return sorted((each for each in self.objects if isinstance(each, Node)), key=lambda node: node.name)
 
     @cached_property
+    def nodes_by_name(self) -> dict[str, Node]:
+        return {node.name: node for node in self.nodes}
+
+    @cached_property
     def ingresses(self) -> list[Ingress]:
         return sorted((each for each in self.objects if isinstance(each, Ingress)), key=lambda each: each.seniority)
 
@@ -243,6 +247,16 @@ class Snapshot:
         found: dict[str, list[Pod]] = {}
         for pod in sorted((each for each in self.objects if isinstance(each, Pod)), key=lambda pod: pod.seniority):
             found.setdefault(pod.namespace, []).append(pod)
+        return found
+
+    @cached_property
+    def probed_pods(self) -> dict[tuple[str, str, str], list[Pod]]:
+        """The live pods that have a probe, by namespace, label and value, the oldest first."""
+        found: dict[tuple[str, str, str], list[Pod]] = {}
+        for namespace, pods in self.pods.items():
+            for pod in pods:
+                for label, value in pod.labels.items() if pod.live and pod.probes else ():
+                    found.setdefault((namespace, label, value), []).append(pod)
         return found
 
     @cached_property

@@ -46,7 +46,7 @@ def wanted_secrets(settings: Settings, snapshot: Snapshot) -> frozenset[str]:
 
 
 def takes_certificates(balancer: Balancer) -> bool:
-    return bool(getattr(balancer, "public_key", None))
+    return bool(balancer.public_key) or balancer.support.takes_certificates
 
 
 def outside_services(settings: Settings, snapshot: Snapshot) -> set[str]:

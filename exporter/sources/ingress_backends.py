@@ -62,8 +62,9 @@ def _protocol(service: Service, port: ServicePort) -> tuple[bool, bool]:
 
 def _probe_check(service: Service, port: ServicePort, tls: bool, maker: BackendMaker) -> HealthCheck:
     """From the oldest running pod whose readiness probe asks the port that takes the traffic. Else a TCP check."""
-    for pod in maker.snapshot.pods.get(service.namespace, ()) if service.selector else ():
-        if not (pod.live and service.selector.items() <= pod.labels.items()):
+    by_label = (maker.snapshot.probed_pods.get((service.namespace, *label), []) for label in service.selector.items())
+    for pod in min(by_label, key=len, default=[]):
+        if not service.selector.items() <= pod.labels.items():
             continue
         for probe in pod.probes:
             if port.target_port in (probe.port, *probe.port_names) and probe.scheme == ("HTTPS" if tls else "HTTP"):

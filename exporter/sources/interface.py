@@ -7,8 +7,9 @@ from typing import ClassVar, Generic, TypeVar
 
 from exporter.model.findings import Findings
 from exporter.model.kinds import Kind
-from exporter.model.objects import Namespaced, WithStatus
-from exporter.model.settings import Settings
+from exporter.model.objects import Namespaced, Snapshot, WithStatus
+from exporter.model.routes import Route
+from exporter.model.settings import Balancer, Settings
 from exporter.sources.backends import BackendMaker
 from exporter.sources.classes import Choice
 from exporter.sources.draft import Draft
@@ -48,6 +49,10 @@ class Source(ABC, Generic[T]):
     def secrets(self, found: T) -> Iterable[str]:
         """The names of the TLS Secrets that it asks for, in its own namespace."""
         return ()
+
+    def restricted(self, found: T, route: Route, balancer: Balancer, settings: Settings, snapshot: Snapshot) -> Route:
+        """An older route of the object, closed to whoever the object now keeps out. It never raises Broken."""
+        return route
 
     def is_listed(self, settings: Settings) -> bool:
         return bool(settings.balancers)

@@ -12,15 +12,16 @@ from exporter.model.selectors import parse_selector
 from exporter.model.settings import Balancer
 from exporter.plan.records.nodes import judge
 from exporter.plan.routing.context import Context
+from exporter.sources.backends import CONTROL_PLANE_LABELS
+from exporter.sources.endpoints import instance_of
 
-_ROLES = ("node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master")
 _EXCLUDE = "node.kubernetes.io/exclude-from-external-load-balancers"
 _OLD_EXCLUDE = "alpha.service-controller.kubernetes.io/exclude-balancer"
 
 
 def exclusion(node: Node, balancer: Balancer) -> str | None:
     """Why no route of this balancer uses the node."""
-    for label in (*_ROLES, _OLD_EXCLUDE):
+    for label in (*(() if balancer.control_plane_nodes else CONTROL_PLANE_LABELS), _OLD_EXCLUDE):
         if label in node.labels:
             return f"labelled {label}"
     if BOOLEANS.get(node.labels.get(_EXCLUDE, "false"), True):
@@ -58,7 +59,7 @@ class Groups:
                     list(self.eligible.values()), context.pretending, context.settings.cluster_id, self._findings
                 )
                 nodes = [node for node in nodes if not readiness.objection(node)]
-            members = tuple(Member(name=n.name, addresses=tuple(filter(is_address, n.addresses))) for n in nodes)
+            members = tuple(map(self._member, nodes))
             self._made[name] = Group(version=VERSION, selector=selector, ready_only=ready_only, nodes=members)
         return name
 
@@ -71,6 +72,11 @@ class Groups:
             except ValueError:
                 return None
         return self._made.get(name)
+
+    def _member(self, node: Node) -> Member:
+        named = self._context.settings.balancers[self._balancer].support.needs_instances
+        addresses = tuple(filter(is_address, node.addresses))
+        return Member(name=node.name, addresses=addresses, **instance_of(node if named else None))
 
     def key(self, name: str) -> str:
         settings = self._context.settings
