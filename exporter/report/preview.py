@@ -35,7 +35,7 @@ def new_errors(run: Run) -> list[Finding]:
 
 def _is_strict(run: Run, environ: Mapping[str, str]) -> bool:
     if not (text := environ.get("EXPORTER_STRICT")):
-        return bool(getattr(run.plan.settings, "strict", False))
+        return run.plan.settings.strict
     if text not in BOOLEANS:
         raise ExporterError(f"EXPORTER_STRICT is {text!r:.50}; write true or false")
     return BOOLEANS[text]
