@@ -33,11 +33,22 @@ def unseen_difference(change: Change) -> str:
     return "only its owner flags" if change.before == change.after else "only its hash or formatting"
 
 
+def with_newer_fields(document: dict[str, Any]) -> dict[str, Any]:
+    """A route as this release serves it, not the version 1 form that is stored beside it for older agents."""
+    newer = document.get("newer")
+    return (
+        {name: each for name, each in (document | newer).items() if name != "newer"}
+        if isinstance(newer, dict)
+        else document
+    )
+
+
 def _fields(value: str | None) -> dict[str, str]:
     try:
         document = json.loads(value or "null")
         if isinstance(document, dict):
-            return dict(_flatten("", {name: each for name, each in document.items() if name not in _NOISE}))
+            fields = with_newer_fields(document).items()
+            return dict(_flatten("", {name: each for name, each in fields if name not in _NOISE}))
         return _node_list(document or [])
     except (ValueError, RecursionError, TypeError, KeyError, AttributeError):
         return {"value": value or ""}
@@ -59,6 +70,8 @@ def _flatten(path: str, value: Any) -> Iterator[tuple[str, str]]:
                 yield from ((f"node {node['name']}", ", ".join(node["addresses"])) for node in each)
             elif name == "listeners":
                 yield from (rule for listener in each for rule in _rules(listener))
+            elif name == "certificates" and not path:
+                yield from (field for certificate in each for field in _certificate(certificate))
             elif name == "backends" and not path:
                 yield from (field for label, backend in each.items() for field in _backend(label, backend))
             elif name == "endpoints":
@@ -88,10 +101,32 @@ def _rules(listener: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """By what they match, so that one new rule does not renumber the others."""
     where = " ".join(str(listener[name]) for name in ("protocol", "address", "port") if name in listener)
     for rule in listener["rules"]:
-        what = "" if listener["protocol"] == "tcp" else f" {rule.get('host', '*')}{rule.get('path', '/')}"
+        what = "" if listener["protocol"] in ("tcp", "udp") else f" {rule.get('host', '*')}{rule.get('path', '/')}"
         match = f" ({rule['match']})" if "match" in rule else ""
         redirected = rule.get("host") in listener.get("redirectHosts", ())
-        yield f"{where}{what}{match}", "redirect to HTTPS" if redirected else f"backend {rule['backend']}"
+        yield f"{where}{what}{match}", _action(rule, redirected)
+
+
+def _action(rule: dict[str, Any], redirected: bool) -> str:
+    if rule.get("blocked"):
+        return "refused"
+    if redirected:
+        return "redirect to HTTPS"
+    notes = {
+        "passthrough": ", TLS passed through",
+        "stripPrefix": ", prefix stripped",
+        "canary": f", canary at {rule.get('canary')}%",
+    }
+    return f"backend {rule['backend']}{''.join(note for name, note in notes.items() if name in rule)}"
+
+
+def _certificate(certificate: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Without the ciphertext, which tells a reader nothing."""
+    name = f"certificate {certificate['secret']}"
+    yield name, f"{certificate['fingerprint'][:16]}, expires {certificate['expires'][:10]}"
+    yield f"{name} hosts", ", ".join(certificate["hosts"])
+    if recipients := certificate.get("recipients"):
+        yield f"{name} sealed to", ", ".join(recipients)
 
 
 def _json(value: Any) -> str:

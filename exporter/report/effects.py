@@ -8,7 +8,7 @@ from exporter.model.balancer_keys import parse_key
 from exporter.model.keys import is_service_key, marker_key, node_list_key
 from exporter.model.published import json_object
 from exporter.plan.result import Change, Plan
-from exporter.report.differences import differences
+from exporter.report.differences import differences, with_newer_fields
 
 # A sentence for when it appears, and one for when it goes.
 Facts = dict[tuple[str, str], None]
@@ -29,7 +29,7 @@ def traffic_effects(plan: Plan) -> list[str]:
 
 
 def _facts(change: Change, value: str | None, plan: Plan) -> list[tuple[str, str]]:
-    settings, document = plan.settings, json_object(value or "")
+    settings, document = plan.settings, with_newer_fields(json_object(value or ""))
     place = parse_key(settings.kv_prefix, change.key)
     try:
         if place and place.part == "routes" and document:
@@ -48,23 +48,32 @@ def _facts(change: Change, value: str | None, plan: Plan) -> list[tuple[str, str
 
 
 def _route_facts(route: dict[str, Any], balancer: str, owner: str) -> Iterator[tuple[str, str]]:
-    def served(new: str, what: str) -> tuple[str, str]:
-        return f"New {new} on {balancer} goes to {owner}", f"{what} on {balancer} no longer goes to {owner}"
-
     for listener in route["listeners"]:
         if address := listener.get("address"):
             yield f"Address {address} is leased to {owner}", f"Address {address} is released by {owner}"
-        port = f"port {listener['port']}" if "port" in listener else "HTTPS" if listener["protocol"] == "https" else ""
         for rule in listener["rules"]:
-            path = rule.get("path", "/")
-            if rule.get("match") in ("default", "fallback"):
-                what = f"unmatched traffic for {rule.get('host', 'any host')}"
-            elif "host" in rule or "port" not in listener:
-                what = f"host {rule.get('host', '*')}{'' if path == '/' else path}"
+            what = _traffic(listener, rule)
+            subject = f"{what[0].upper()}{what[1:]} on {balancer}"
+            if rule.get("blocked"):
+                yield f"{subject} is refused, for an error in {owner}", f"{subject} is no longer refused"
+            elif "canary" in rule:
+                share = f"{rule['canary']}% to the canary {owner}"
+                yield f"{subject} sends {share}", f"{subject} no longer sends {share}"
             else:
-                what, port = port + (f" of {address}" if address else ""), ""
-            what += f" ({port})" if port else ""
-            yield served(what, what[0].upper() + what[1:])
+                yield f"New {what} on {balancer} goes to {owner}", f"{subject} no longer goes to {owner}"
+
+
+def _traffic(listener: dict[str, Any], rule: dict[str, Any]) -> str:
+    protocol, path = listener["protocol"], rule.get("path", "/")
+    port = f"port {listener['port']}" if "port" in listener else "HTTPS" if protocol == "https" else ""
+    if rule.get("match") in ("default", "fallback"):
+        what = f"unmatched traffic for {rule.get('host', 'any host')}"
+    elif "host" in rule or "port" not in listener:
+        what = f"host {rule.get('host', '*')}{'' if path == '/' else path}"
+    else:
+        address = f" of {listener['address']}" if listener.get("address") else ""
+        return f"{'UDP ' if protocol == 'udp' else ''}{port}{address}"
+    return f"{what} ({port})" if port else what
 
 
 def _other_effects(change: Change, plan: Plan) -> Iterator[str]:
@@ -82,8 +91,14 @@ def _other_effects(change: Change, plan: Plan) -> Iterator[str]:
             drained = ", which drains it" if each.after == "0" else ""
             yield f"The weight of {cluster_id} goes from {each.before} to {each.after}{drained}"
         elif each.field == "sourceRanges":
-            allowed = ", ".join(json.loads(each.after)) if each.after else "anywhere"
+            allowed = ", ".join(json.loads(each.after or "[]")) or "anywhere"
             yield f"{change.owner} accepts clients from {allowed}"
+        elif each.field == "deniedRanges":
+            denied = ", ".join(json.loads(each.after or "[]"))
+            yield f"{change.owner} refuses clients from {denied}" if denied else f"{change.owner} drops its deny list"
+        elif each.field.startswith("certificate ") and each.field.count(" ") == 1:
+            how = "is no longer served" if each.after is None else "is replaced" if each.before else "is served"
+            yield f"The {each.field} of {change.owner} {how}"
         elif each.field == "address" and place:
             yield f"Balancer {place.balancer} moves from {each.before} to {each.after}"
         elif each.field in ("httpPort", "httpsPort") and place:
