@@ -11,8 +11,17 @@ from exporter.consul.follower import WAIT_SECONDS, ConsulFollower, Reading, comp
 from exporter.consul.reading import list_instances
 from exporter.kube.credentials import find_access
 from exporter.kube.memory_files import MemoryFiles
+from exporter.manifests.check import check_object
+from exporter.manifests.manifest import Body
 from exporter.model.keys import belongs_to_cluster, leader_key, marker_key
+from exporter.model.kinds import KINDS
 from exporter.model.settings import Settings
+
+API_VERSIONS = {name: kind.api_version for name, kind in KINDS.items() if kind.decode}
+
+
+def fill_defaults(body: Body) -> None:
+    body.update(check_object(body)[0])
 
 
 def load_credentials(target: KubeTarget, base: Path) -> Any:

@@ -8,8 +8,9 @@ from functools import partial
 from typing import TypeVar
 
 from exporter.kube.api import ApiError, Json, KubeApi, Listing, Place
+from exporter.manifests.mirroring import is_mirrored
 from exporter.model.kinds import decode
-from exporter.model.objects import ClusterObject, Snapshot
+from exporter.model.objects import ClusterObject, EndpointSlice, Snapshot
 from exporter.model.published import Published
 from exporter.model.settings import Settings
 from exporter.plan.needs import backend_needs, listings, outside_services
@@ -67,7 +68,18 @@ def with_backends(
     queries = backend_queries(settings, snapshot, published)
     found = cache(queries) if cache else list_objects(api, queries)
     known = {each.owner for each in snapshot.objects}
-    more = {each.owner: each for each in found if each.owner not in known}
+    # An overlay's Endpoints stand in for the slices that the cluster has mirrored from their old version.
+    replaced = {
+        (each.namespace, each.service)
+        for each in snapshot.objects
+        if isinstance(each, EndpointSlice) and is_mirrored(each)
+    }
+    more = {
+        each.owner: each
+        for each in found
+        if each.owner not in known
+        and not (isinstance(each, EndpointSlice) and (each.namespace, each.service) in replaced)
+    }
     return replace(snapshot, objects=(*snapshot.objects, *more.values())) if more else snapshot
 
 

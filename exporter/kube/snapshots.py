@@ -3,10 +3,12 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from exporter.config.load import Config
 from exporter.manifests.manifest import Manifest
+from exporter.manifests.mirroring import with_mirrored_slices
 from exporter.manifests.overlay import apply_overlay
 from exporter.manifests.read import read_manifests
 from exporter.model.kinds import decode
@@ -40,11 +42,10 @@ def read_overlay(
     if not paths and not base:
         return None
     kinds = {kind for settings in stacks for kind in _manifest_kinds(settings)}
-    return Overlay(
-        # With a base, an empty overlay is a pull request that removes everything.
-        read_manifests(paths, namespace=namespace, kinds=kinds, allow_empty=bool(base)),
-        read_manifests(base, namespace=namespace, kinds=kinds, allow_empty=True),
-    )
+    labels = {settings.config_map_label for settings in stacks}
+    read = partial(read_manifests, namespace=namespace, kinds=kinds, labels=labels)
+    # With a base, an empty overlay is a pull request that removes everything.
+    return Overlay(read(paths, allow_empty=bool(base)), read(base, allow_empty=True))
 
 
 def connect(config: Config) -> "KubeApi":
@@ -62,11 +63,12 @@ def read_files(config: Config, overlay: Overlay | None, namespace: str = "defaul
         kinds=kinds,
         base=config.manifests_base,
         allow_empty=not settings.manifests,
+        labels=[settings.config_map_label],
     )
     if overlay and not settings.manifests:
         # With no cluster to read, the pull request's base is the nearest thing to one.
-        manifests = apply_overlay([], overlay.base)
-    return [_snapshot(each) for each in _versions(manifests, overlay)]
+        manifests = apply_overlay([], overlay.base, labels=[settings.config_map_label])
+    return [_snapshot(each) for each in _versions(manifests, overlay, settings)]
 
 
 def read_live(config: Config, overlay: Overlay | None, published: Callable[[], Published]) -> list[Snapshot]:
@@ -76,7 +78,8 @@ def read_live(config: Config, overlay: Overlay | None, published: Callable[[], P
     api, queries = connect(config), live.collections(config.settings)
     if overlay:
         listings = live.list_all(api, queries, lambda body: Manifest(body, "", 0))
-        snapshots = list(map(_snapshot, _versions([each for found in listings for each in found.items], overlay)))
+        manifests = [each for found in listings for each in found.items]
+        snapshots = list(map(_snapshot, _versions(manifests, overlay, config.settings)))
     else:
         snapshots = [Snapshot(tuple(live.list_objects(api, queries)))]
     uid = live.cluster_uid(api)
@@ -85,15 +88,18 @@ def read_live(config: Config, overlay: Overlay | None, published: Callable[[], P
 
 
 def _manifest_kinds(settings: Settings) -> list[str]:
-    return listed_kinds(settings) + (["EndpointSlice", "Pod"] if settings.balancers else [])
+    return listed_kinds(settings) + (["EndpointSlice", "Endpoints", "Pod"] if settings.balancers else [])
 
 
-def _versions(manifests: Sequence[Manifest], overlay: Overlay | None) -> list[Sequence[Manifest]]:
-    return [manifests, apply_overlay(manifests, overlay.proposed, overlay.base)] if overlay else [manifests]
+def _versions(manifests: Sequence[Manifest], overlay: Overlay | None, settings: Settings) -> list[Sequence[Manifest]]:
+    if not overlay:
+        return [manifests]
+    return [manifests, apply_overlay(manifests, overlay.proposed, overlay.base, [settings.config_map_label])]
 
 
 def _snapshot(manifests: Sequence[Manifest]) -> Snapshot:
+    manifests = with_mirrored_slices(manifests)
     return Snapshot(
-        tuple(decode(each.body["kind"], each.body) for each in manifests),
+        tuple(each.decoded or decode(each.body["kind"], each.body) for each in manifests),
         sources={each.id: (each.file, each.line) for each in manifests if each.file},
     )

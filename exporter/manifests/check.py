@@ -1,39 +1,55 @@
 """From an object as written to the object that the API server would store, or the reasons why it would not."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from exporter.errors import ExporterError
-from exporter.manifests.defaults import fill_defaults
-from exporter.manifests.manifest import API_VERSIONS, Body
-from exporter.manifests.schema import SHAPES, UNRELATED_CONFIG_MAP
-from exporter.manifests.shapes import FieldPath, Problem, Problems
+from exporter.manifests.manifest import Body, api_version_of
 from exporter.manifests.text import printable
+from exporter.model.kinds import KINDS
+from exporter.model.objects import ClusterObject
+from exporter.model.schema.common import any_text
+from exporter.model.schema.parts import CheckedPart
+from exporter.model.schema.routed_kinds import unrelated_config_map
+from exporter.model.schema.shapes import FieldPath, Problem, Problems, map_of
+from exporter.model.selectors import parse_selector
+from exporter.model.settings import Settings
 
 MAX_PROBLEMS = 30
+_LABELS = map_of(any_text)
+DEFAULT_LABELS: Collection[str] = (Settings.model_fields["config_map_label"].default,)
 
 
-def check_object(written: Body) -> tuple[Body, list[Problem]]:
+def check_object(written: Body, labels: Collection[str] = DEFAULT_LABELS) -> tuple[Body, list[Problem]]:
     """A copy without nulls and with defaults. It can be trusted only if there are no problems."""
+    body, problems, _ = check_and_decode(written, labels)
+    return body, problems
+
+
+def check_and_decode(written: Body, labels: Collection[str]) -> tuple[Body, list[Problem], ClusterObject | None]:
+    """`labels` holds the `configMapLabel` of each stack that will read the object."""
     report = Problems()
-    shape = UNRELATED_CONFIG_MAP if is_unrelated_config_map(written) else SHAPES[written["kind"]]
-    body: Body = shape(written, (), report)
+    part = CheckedPart(written, (), report)
+    describe = unrelated_config_map if is_unrelated_config_map(written, labels) else KINDS[written["kind"]].decode
+    assert describe, f"a {written['kind']} cannot be read"
+    decoded = describe(part)
+    body = part.finish()
     if report.problems:
-        return body, report.problems
-    fill_defaults(body)
+        return body, report.problems, None
     if body["kind"] == "Service":
         _check_service(body["spec"], report)
-    elif body["kind"] == "Ingress" and body["apiVersion"] == API_VERSIONS["Ingress"]:
+    elif body["kind"] == "Ingress" and body["apiVersion"] == api_version_of("Ingress"):
         _check_ingress(body["spec"], report)
-    return body, report.problems
+    return body, report.problems, decoded
 
 
-def is_unrelated_config_map(body: Body) -> bool:
-    """Only a ConfigMap labelled app=loadbalancer can ask for a route."""
+def is_unrelated_config_map(body: Body, labels: Collection[str] = DEFAULT_LABELS) -> bool:
+    """Only a ConfigMap that one of the selectors matches can ask for a route."""
     if body["kind"] != "ConfigMap":
         return False
     metadata = body.get("metadata")
-    labels = metadata.get("labels") if isinstance(metadata, dict) else None
-    return not (isinstance(labels, dict) and labels.get("app") == "loadbalancer")
+    given = metadata.get("labels") if isinstance(metadata, dict) else None
+    found = _LABELS(given, (), Problems()) if isinstance(given, dict) else {}
+    return not any(parse_selector(selector).matches(found) for selector in labels)
 
 
 def refuse(problems: Sequence[str]) -> None:

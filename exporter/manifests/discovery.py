@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from exporter.manifests.documents import RENDER_FIRST, ParsedDocument
-from exporter.manifests.manifest import API_VERSIONS, Body
-from exporter.manifests.shapes import nearest, show
+from exporter.manifests.manifest import Body, api_version_of
+from exporter.model.schema.shapes import nearest, show
 
 # Real kinds that are spelt much like ours.
 _LOOKALIKES = frozenset({"ServiceAccount", "ServiceCIDR", "IngressClass", "Endpoints", "ReplicaSet", "CSINode"})
@@ -74,7 +74,7 @@ def _is_list(found: Found) -> bool:
     item_kind = found.kind.removesuffix("List")
     if item_kind == found.kind:
         return False
-    return not item_kind or API_VERSIONS.get(item_kind) == found.api_version or type(found.value.get("items")) is list
+    return not item_kind or api_version_of(item_kind) == found.api_version or type(found.value.get("items")) is list
 
 
 def _items(document: ParsedDocument, found: Found, kinds: Collection[str]) -> Iterator[Entry]:
@@ -109,14 +109,20 @@ def is_retired_ingress(found: Found) -> bool:
 
 def _is_custom(found: Found) -> bool:
     """networking.gke.io is someone else's group, and networking.k8.io a slip."""
-    group, ours = (each.partition("/")[0] for each in (found.api_version, API_VERSIONS.get(found.kind, "")))
+    group, ours = (each.partition("/")[0] for each in (found.api_version, api_version_of(found.kind)))
     return bool(_CUSTOM_VERSION.fullmatch(found.api_version)) and not difflib.get_close_matches(group, [ours], 1, 0.9)
+
+
+def _could_be_ours(api_version: str, kind: str) -> bool:
+    """Tools such as Skaffold name a group without a dot, too, so only Kubernetes' own groups count."""
+    group = api_version.rpartition("/")[0].lower()
+    return group in ("", "core", "apps", "extensions") or api_version == api_version_of(kind)
 
 
 def _mistake(found: Found, kinds: Collection[str]) -> str | None:
     """Why skipping this object as someone else's would be wrong."""
     kind, api_version = found.kind, found.api_version
-    if API_VERSIONS.get(kind) == api_version or _is_custom(found) or kind in _LOOKALIKES:
+    if api_version_of(kind) == api_version or _is_custom(found) or kind in _LOOKALIKES:
         return None
     if kind == "Status":
         return f"is an answer from the API server, not a manifest: {show(found.value.get('message'))}; save it again"
@@ -127,13 +133,13 @@ def _mistake(found: Found, kinds: Collection[str]) -> str | None:
     if not kind.isascii():
         return f"kind is {show(kind)}, which has characters outside ASCII; type it again"
     if kind in kinds:
-        if _RETIRED_VERSION.fullmatch(api_version) and API_VERSIONS[kind] != "v1":
+        if _RETIRED_VERSION.fullmatch(api_version) and api_version_of(kind) != "v1":
             return None
-        return f"{kind} has apiVersion {show(api_version)}; write {API_VERSIONS[kind]}"
+        return f"{kind} has apiVersion {show(api_version)}; write {api_version_of(kind)}"
     if kind.endswith("List") and _is_list(found):
         return None
-    meant = None if kind in API_VERSIONS else nearest(kind, (*sorted(kinds), "List"))
-    if meant and ("." not in api_version or api_version == API_VERSIONS.get(meant)):
+    meant = None if api_version_of(kind) else nearest(kind, (*sorted(kinds), "List"))
+    if meant and _could_be_ours(api_version, meant):
         return f"kind is {show(kind)}, which Kubernetes does not know; did you mean {meant}?"
     if api_version == "v1" and kind.lower() in ("svc", "cm", "po"):
         return f"kind is {show(kind)}, which is only kubectl's short name; write the kind in full"

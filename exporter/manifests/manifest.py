@@ -3,19 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from exporter.model import kinds
+from exporter.model.objects import ClusterObject
+
 Body = dict[str, Any]
 
-API_VERSIONS = {
-    "Service": "v1",
-    "Node": "v1",
-    "ConfigMap": "v1",
-    "Pod": "v1",
-    "Ingress": "networking.k8s.io/v1",
-    "EndpointSlice": "discovery.k8s.io/v1",
-    "Deployment": "apps/v1",
-    "DaemonSet": "apps/v1",
-    "StatefulSet": "apps/v1",
-}
 KINDS = frozenset({"Service", "Node", "ConfigMap", "Pod", "Ingress", "EndpointSlice"})
 
 
@@ -28,6 +20,8 @@ class Manifest:
     line: int
     written: Body | None = field(default=None, repr=False, compare=False)
     """As its author wrote it, with nulls and without defaults, but with its kind and namespace."""
+    decoded: ClusterObject | None = field(default=None, repr=False, compare=False)
+    """What checking `body` gave, so that it need not be decoded again."""
 
     @property
     def id(self) -> str:
@@ -37,6 +31,12 @@ class Manifest:
     @property
     def place(self) -> str:
         return f"{self.file}:{self.line}" if self.file else "the cluster"
+
+
+def api_version_of(kind: str) -> str:
+    """Empty for a kind that cannot be read."""
+    found = kinds.KINDS.get(kind)
+    return found.api_version if found and found.decode else ""
 
 
 def object_id(body: Body) -> str:

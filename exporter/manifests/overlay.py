@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
-from exporter.manifests.check import check_object, refuse
+from exporter.manifests.check import DEFAULT_LABELS, check_object, refuse
 from exporter.manifests.manifest import Body, Manifest
 from exporter.manifests.service_update import UNASSIGNED, held_ports, store_service
 from exporter.manifests.three_way import three_way_merge
@@ -16,7 +16,10 @@ _SET_BY_SERVER = ("uid", "resourceVersion", "generation", "creationTimestamp", "
 
 
 def apply_overlay(
-    live: Sequence[Manifest], proposed: Sequence[Manifest], base: Sequence[Manifest] = ()
+    live: Sequence[Manifest],
+    proposed: Sequence[Manifest],
+    base: Sequence[Manifest] = (),
+    labels: Collection[str] = DEFAULT_LABELS,
 ) -> list[Manifest]:
     """`live` after `kubectl apply` of `proposed`, and the deletion of what is in `base` but not in `proposed`.
 
@@ -27,7 +30,7 @@ def apply_overlay(
     result = {manifest.id: manifest for manifest in live if manifest.id in proposals or manifest.id not in bases}
     problems = []
     for name, proposal in proposals.items():
-        body, refusals = _apply(proposal, result.get(name), bases.get(name))
+        body, refusals = _apply(proposal, result.get(name), bases.get(name), labels)
         if refusals:
             problems += [f"{proposal.place}: {name}: the API server would refuse this: {why}" for why in refusals]
         else:
@@ -36,12 +39,14 @@ def apply_overlay(
     return list(result.values())
 
 
-def _apply(proposal: Manifest, live: Manifest | None, base: Manifest | None) -> tuple[Body, list[str]]:
+def _apply(
+    proposal: Manifest, live: Manifest | None, base: Manifest | None, labels: Collection[str]
+) -> tuple[Body, list[str]]:
     written = _as_applied(proposal)
     merged = three_way_merge(_previous(live, base), written, live.body) if live else written
     if not live and merged["kind"] == "Node":  # The one kind that can be created with a status.
         merged["status"] = proposal.body.get("status")
-    body, problems = check_object(merged)
+    body, problems = check_object(merged, labels)
     if problems:
         return body, [str(problem) for problem in problems]
     if body["kind"] == "Service":

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from exporter.model.schema.shapes import Step
+
 MAX_DEPTH = 200
 TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels; no manifest needs that, so leave this file out"
-
-Step = str | int
-"""A key or an index on the way to a value."""
 
 
 @dataclass(frozen=True)

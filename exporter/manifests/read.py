@@ -5,18 +5,19 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from exporter.errors import ExporterError
-from exporter.manifests.check import check_object, is_unrelated_config_map, refuse
+from exporter.manifests.check import DEFAULT_LABELS, check_and_decode, is_unrelated_config_map, refuse
 from exporter.manifests.discovery import Found, Mistake, find_objects, is_retired_ingress
 from exporter.manifests.documents import ParsedDocument, load_documents
-from exporter.manifests.manifest import API_VERSIONS, KINDS, Body, Manifest, object_id
+from exporter.manifests.manifest import KINDS, Body, Manifest, api_version_of, object_id
 from exporter.manifests.paths import File, find_files
-from exporter.manifests.schema import DNS_LABEL
-from exporter.manifests.shapes import Problems
 from exporter.manifests.text import read_stream, read_text
+from exporter.model.schema.common import DNS_LABEL
+from exporter.model.schema.shapes import Problems
 
 __all__ = ["KINDS", "Manifest", "read_manifests"]
 
 STANDARD_INPUT = "<stdin>"
+_ENOUGH_PROBLEMS = 1000  # only the first screenful is shown
 _KUSTOMIZATIONS = ("kustomization.yaml", "kustomization.yml", "kustomization")
 
 
@@ -27,15 +28,17 @@ def read_manifests(
     kinds: Collection[str] = KINDS,
     base: Path | None = None,
     allow_empty: bool = False,
+    labels: Collection[str] = DEFAULT_LABELS,
 ) -> list[Manifest]:
     """The objects of `kinds` in files, folders and `-` (standard input), in the order met.
 
-    Relative paths start at `base`. Raises ExporterError with every problem found.
+    Relative paths start at `base`. `labels` are the selectors of the ConfigMaps that matter.
+    Raises ExporterError with every problem found.
     """
     report = Problems()
     DNS_LABEL(namespace, ("namespace",), report)
     refuse([str(problem) for problem in report.problems])
-    reader = _Reader(namespace, kinds, allow_empty)
+    reader = _Reader(namespace, kinds, allow_empty, labels)
     for path in dict.fromkeys(paths):
         try:
             if path == "-":
@@ -51,7 +54,8 @@ def read_manifests(
 
 
 class _Reader:
-    def __init__(self, namespace: str, kinds: Collection[str], allow_empty: bool) -> None:
+    def __init__(self, namespace: str, kinds: Collection[str], allow_empty: bool, labels: Collection[str]) -> None:
+        self.labels = labels
         self.namespace = namespace
         self.kinds = kinds
         self.allow_empty = allow_empty
@@ -90,6 +94,8 @@ class _Reader:
                 continue
             for entry in find_objects(document, self.kinds):
                 has_content = True
+                if len(self.problems) > _ENOUGH_PROBLEMS:
+                    return True
                 if isinstance(entry, Mistake):
                     self.problems.append(f"{file}:{entry.line}: {entry.message}")
                 elif isinstance(entry, Found) and self.wants(entry):
@@ -97,21 +103,27 @@ class _Reader:
         return has_content
 
     def wants(self, found: Found) -> bool:
-        return found.kind in self.kinds and (API_VERSIONS[found.kind] == found.api_version or is_retired_ingress(found))
+        return found.kind in self.kinds and (
+            api_version_of(found.kind) == found.api_version or is_retired_ingress(found)
+        )
 
     def read_object(self, found: Found, document: ParsedDocument, file: str) -> None:
         written = _as_written(found, self.namespace)
-        body, problems = check_object(written)
-        if problems and _is_bystander(written) and all(problem.path == ("metadata", "name") for problem in problems):
+        body, problems, decoded = check_and_decode(written, self.labels)
+        if (
+            problems
+            and _is_bystander(written, self.labels)
+            and all(problem.path == ("metadata", "name") for problem in problems)
+        ):
             return
         for problem in problems:
             line = document.line_of(found.value, problem.path, found.line)
             self.problems.append(f"{file}:{line}: {object_id(written)}: {problem}")
         if problems:
             return
-        manifest = Manifest(body, file, found.line, written)
+        manifest = Manifest(body, file, found.line, written, decoded)
         first = self.manifests.setdefault(manifest.id, manifest)
-        if first.body != body and not (is_unrelated_config_map(first.body) and is_unrelated_config_map(body)):
+        if first.body != body and not all(is_unrelated_config_map(each, self.labels) for each in (first.body, body)):
             self.problems.append(
                 f"{manifest.place}: {manifest.id} is also at {first.place}, and the two differ; keep one of them"
             )
@@ -139,9 +151,9 @@ def _as_written(found: Found, namespace: str) -> Body:
     return written
 
 
-def _is_bystander(written: Body) -> bool:
+def _is_bystander(written: Body, labels: Collection[str]) -> bool:
     """Whether the object can be skipped for want of a name, as a test Pod with a generateName can."""
-    return is_unrelated_config_map(written) or written["kind"] == "Pod"
+    return is_unrelated_config_map(written, labels) or written["kind"] == "Pod"
 
 
 def _why_empty(files: list[File], path: str) -> str:

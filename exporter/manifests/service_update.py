@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator
 
-from exporter.manifests.defaults import is_external
 from exporter.manifests.manifest import Body
-from exporter.manifests.shapes import show
+from exporter.model.schema.routed_kinds import is_external
+from exporter.model.schema.shapes import show
 
 UNASSIGNED = -1
 """Stands for a port that the API server will choose."""

@@ -8,8 +8,9 @@ from typing import Any
 
 import yaml
 
-from exporter.manifests.positions import MAX_DEPTH, TOO_DEEP, Layout, ParsedDocument, ParseError, Step
+from exporter.manifests.positions import MAX_DEPTH, TOO_DEEP, Layout, ParsedDocument, ParseError
 from exporter.manifests.scalars import key_text, resolve_plain, resolve_tagged, whole_if_integral
+from exporter.model.schema.shapes import Step
 
 MAX_ALIASED_VALUES = 1_000_000
 _CHARACTERS_PER_VALUE = 64  # Long text counts as several values.

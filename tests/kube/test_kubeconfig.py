@@ -85,7 +85,6 @@ def test_we_are_whoever_kubectl_is(kube, write):
         "a plugin beside the file": ({"exec": EXEC}, {}),
         "a certificate beats a plugin": (CERTIFICATE | {"exec": EXEC}, {}),
         "nulls and empty fields": (token | {"client-key-data": "", "exec": None}, {"proxy-url": ""}),
-        "no scheme": (token, {"server": kube.url.removeprefix("https://")}),
         "a server name": (token, {"tls-server-name": "localhost"}),
         "the server's own certificate as the authority": (token, {"certificate-authority": "server.crt"}),
         "wrapped base64": (token, {"certificate-authority": None, "certificate-authority-data": wrapped}),

@@ -8,9 +8,10 @@ import yaml
 
 from exporter.errors import ExporterError
 from exporter.manifests.documents import load_documents
-from exporter.manifests.manifest import API_VERSIONS, Manifest
+from exporter.manifests.manifest import Manifest
 from exporter.manifests.overlay import LAST_APPLIED, UNASSIGNED, apply_overlay
 from exporter.manifests.read import read_manifests
+from exporter.model.kinds import KINDS
 from tests.manifests.samples import port, read, service
 
 SCALARS = """
@@ -270,6 +271,6 @@ def test_kubectl_finds_the_same_service_in_every_case_file(kube):
 
 def test_no_other_kind_that_the_server_knows_is_taken_for_a_mistake(kube, tmp_path):
     rows = [line.split() for line in kube.kubectl("api-resources", "--no-headers").stdout.splitlines()]
-    others = [{"apiVersion": row[-3], "kind": row[-1]} for row in rows if row[-1] not in API_VERSIONS]
+    others = [{"apiVersion": row[-3], "kind": row[-1]} for row in rows if not api_version_of(row[-1])]
     assert len(others) > 40
-    assert read(tmp_path, others, kinds=API_VERSIONS) == []
+    assert read(tmp_path, others, kinds=list(filter(api_version_of, KINDS))) == []

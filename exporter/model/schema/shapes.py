@@ -9,9 +9,10 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Any
 
-from exporter.manifests.positions import Step
-
+Step = str | int
+"""A key or an index on the way to a value."""
 FieldPath = tuple[Step, ...]
+MISSING = "is missing; add it, or check whether the file was cut short"
 
 
 @dataclass(frozen=True)
@@ -135,8 +136,7 @@ def timestamp(value: Any, path: FieldPath, report: Problems) -> Any:
 
 def list_of(shape: Shape) -> Shape:
     def check(value: Any, path: FieldPath, report: Problems) -> Any:
-        if not isinstance(value, list):
-            report.wrong(path, value, "it must be a list, so start each item with `- `")
+        if not is_list(value, path, report):
             return value
         return [shape(item, (*path, index), report) for index, item in enumerate(value) if item is not None]
 
@@ -145,7 +145,7 @@ def list_of(shape: Shape) -> Shape:
 
 def map_of(shape: Shape) -> Shape:
     def check(value: Any, path: FieldPath, report: Problems) -> Any:
-        if not _is_map(value, path, report):
+        if not is_map(value, path, report):
             return value
         return {key: shape(item, (*path, key), report) for key, item in value.items() if item is not None}
 
@@ -167,24 +167,24 @@ def record(
     known = (*fields, *(others or ()))
 
     def check(value: Any, path: FieldPath, report: Problems) -> Any:
-        if not _is_map(value, path, report):
+        if not is_map(value, path, report):
             return value
         clean = {}
         meant = set()
         for key, item in value.items():
             if others is not None and key not in known:
-                meant.add(_check_unknown(key, known, misplaced or {}, path, report))
+                meant.add(check_unknown(key, known, misplaced or {}, path, report))
             if item is not None and (item := fields.get(key, anything)(item, (*path, key), report)) is not None:
                 clean[key] = item
         for key in required:
             if key not in clean and key not in meant:
-                report.add((*path, key), "is missing; add it, or check whether the file was cut short")
+                report.add((*path, key), MISSING)
         return clean
 
     return check
 
 
-def _check_unknown(
+def check_unknown(
     key: str, known: tuple[str, ...], misplaced: Mapping[str, str], path: FieldPath, report: Problems
 ) -> str | None:
     """Reports a field that looks like a mistake, and returns the one that was meant."""
@@ -198,7 +198,13 @@ def _check_unknown(
     return None
 
 
-def _is_map(value: Any, path: FieldPath, report: Problems) -> bool:
+def is_list(value: Any, path: FieldPath, report: Problems) -> bool:
+    if not isinstance(value, list):
+        report.wrong(path, value, "it must be a list, so start each item with `- `")
+    return isinstance(value, list)
+
+
+def is_map(value: Any, path: FieldPath, report: Problems) -> bool:
     if not isinstance(value, dict):
         report.wrong(path, value, "it must be a map, so write `key: value` lines indented under it")
     return isinstance(value, dict)
