@@ -34,10 +34,16 @@ def _covers(exception: str, host: str, port: int) -> bool:
     if exception == "*":
         return True
     name = exception.removesuffix(f":{port}").strip("[]")
-    with suppress(ValueError):
-        return ip_address(host) in ip_network(name, strict=False)
+    if _is_address(host):
+        with suppress(ValueError):
+            return ip_address(host) in ip_network(name, strict=False)
+        return False
     name = name.removeprefix("*") if name.startswith("*.") else name
     return host.endswith(name) if name.startswith(".") else host == name or host.endswith(f".{name}")
+
+
+def _is_address(host: str) -> bool:
+    return ":" in host or host.replace(".", "").isdecimal()
 
 
 def connection_pool(proxy: str, **options: Any) -> urllib3.PoolManager:

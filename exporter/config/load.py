@@ -14,6 +14,7 @@ from pydantic.alias_generators import to_camel
 
 from exporter.config.overrides import with_overrides
 from exporter.config.project import Project, find_project, short_name
+from exporter.config.quoting import unquoted_values
 from exporter.consul.connection import ConsulConnection, resolve_consul
 from exporter.errors import ExporterError
 from exporter.model.settings import Settings, parse_settings, suggestion
@@ -113,7 +114,7 @@ def overridden_config(
 def config_from(values: Mapping[str, Any], directory: Path, project: str | None, stack: str | None) -> Config:
     """`values` is keyed by namespace:key. Raises with every problem at once."""
     sections: dict[str, dict[str, Any]] = {"exporter": {}, "consul": {}, "kubernetes": {}}
-    problems = []
+    problems = list(unquoted_values(values, directory, stack)) if stack else []
     for key, value in values.items():
         namespace, _, name = key.replace(":config:", ":").partition(":")
         if value is None:

@@ -58,7 +58,13 @@ class ConsulClient:
         self._pool = connection_pool(connection.proxy, headers=headers, maxsize=4, **tls)
 
     def send(
-        self, method: str, path: str, query: Mapping[str, str] | None = None, body: Any = None, wait: float = 0
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, str] | None = None,
+        body: Any = None,
+        wait: float = 0,
+        retry: bool = True,
     ) -> urllib3.BaseHTTPResponse:
         """Any answer but 403. `wait` is how long a blocking query may take."""
         to = self.connection
@@ -72,7 +78,7 @@ class ConsulClient:
                 method,
                 f"{to.url}/v1/{quote(path)}?{urlencode(parameters)}",
                 body=None if body is None else json.dumps(body),
-                retries=self._retry,
+                retries=self._retry if retry else False,
                 redirect=False,
                 timeout=urllib3.Timeout(connect=CONNECT_SECONDS, read=READ_SECONDS + wait * 1.1),
             )
@@ -85,9 +91,11 @@ class ConsulClient:
             ) from None
         if response.status == 403:
             access = "read" if method == "GET" else "write"
+            is_listing = method == "GET" and parameters.keys() & {"recurse", "keys"}
             raise ConsulDenied(
                 f"Consul at {to.url} refused {method} /v1/{path} (403 {self._reason(response)}). "
                 f"Set CONSUL_HTTP_TOKEN to a token whose policy has {access} access to it."
+                + (' If Consul has enable_key_list_policy, that takes policy = "list".' if is_listing else "")
             )
         return response
 

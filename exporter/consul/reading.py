@@ -1,5 +1,6 @@
 """Reads what is published. What the token may not see is an error, never an absence."""
 
+import re
 from collections.abc import Iterable
 from functools import partial
 
@@ -12,6 +13,7 @@ from exporter.model.settings import Settings
 from exporter.plan.records import catalog
 
 _SAMPLE = 50
+_UNUSUAL = re.compile(r"[^-A-Za-z0-9_./]|\.\.")
 
 
 def read_published(client: ConsulClient, settings: Settings) -> Published:
@@ -82,11 +84,20 @@ def _reread_instances(
 
 
 def refused_keys(client: ConsulClient, keys: Iterable[str]) -> frozenset[str]:
-    """Of keys that seem unpublished. What counts as printable depends on the Go that built this Consul, so it is asked.
+    """Of keys that seem unpublished. What Consul takes differs by version, so it is asked about each unusual key.
 
     Before 1.11 a key that the token may not read seems unpublished too. Reading a sample of them raises for that.
     """
     ordered = sorted(keys)
     sample = ordered[:: len(ordered) // _SAMPLE + 1] if client.connection.token else []
-    asked = {*sample, *(key for key in ordered if not key.isascii())}
-    return frozenset(key for key in asked if client.send("GET", f"kv/{key}").status == 400)
+    asked = {*sample, *filter(_UNUSUAL.search, ordered)}
+    return frozenset(key for key in asked if _is_refused(client, key))
+
+
+def _is_refused(client: ConsulClient, key: str) -> bool:
+    status = client.send("GET", f"kv/{key}", retry=not _UNUSUAL.search(key)).status
+    if status == 500 and _UNUSUAL.search(key):
+        # Consul 1.21 refuses a key with 500, as a Consul without a leader does any. For that, a plain read raises.
+        client.get(_UNUSUAL.split(key)[0].rpartition("/")[0] + "/")
+        return client.send("GET", f"kv/{key}", retry=False).status == 500
+    return status == 400

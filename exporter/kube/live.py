@@ -13,14 +13,15 @@ from exporter.model.kinds import decode
 from exporter.model.objects import ClusterObject, EndpointSlice, Snapshot
 from exporter.model.published import Published
 from exporter.model.settings import Settings
-from exporter.plan.needs import backend_needs, listings, outside_services
+from exporter.plan.needs import backend_needs, listings, outside_services, wanted_secrets
 
 T = TypeVar("T")
 Query = tuple[Place, dict[str, str]]
+Named = tuple[list[ClusterObject], frozenset[str]]
 
 PARALLEL_REQUESTS = 4
 _NAMES_IN_A_QUERY = 50
-_SERVICE_NAME = re.compile(r"[a-z0-9][-a-z0-9]{0,62}/[a-z0-9][-a-z0-9]{0,62}")
+_OWNER = re.compile(r"\w+/[a-z0-9][-a-z0-9]{0,62}/[a-z0-9][-.a-z0-9]{0,252}")
 
 
 def to_object(body: Json) -> ClusterObject:
@@ -56,15 +57,17 @@ def with_backends(
     snapshot: Snapshot,
     published: Published,
     cache: Callable[[Sequence[Query]], list[ClusterObject]] | None = None,
+    by_name: Callable[[Sequence[str]], Named] | None = None,
 ) -> Snapshot:
-    """Adds what the listed objects point to: Services in other namespaces, EndpointSlices and Pods."""
-    names = sorted(filter(_SERVICE_NAME.fullmatch, outside_services(settings, snapshot) - snapshot.services.keys()))
-    answers = _in_parallel(partial(_get_if_allowed, api, Place("Service", *name.split("/"))) for name in names)
-    snapshot = replace(
-        snapshot,
-        objects=(*snapshot.objects, *(to_object(body) for body, _ in answers if body)),
-        forbidden=frozenset(f"Service/{name}" for name, (_, denied) in zip(names, answers, strict=True) if denied),
-    )
+    """Adds what the listed objects point to: Services in other namespaces, Secrets, EndpointSlices and Pods.
+
+    `cache` stands in for `list_objects`, and `by_name` for `get_named`.
+    """
+    wanted = [f"Service/{name}" for name in outside_services(settings, snapshot) - snapshot.services.keys()]
+    wanted += [f"Secret/{name}" for name in wanted_secrets(settings, snapshot) - snapshot.secrets.keys()]
+    named, forbidden = (by_name or partial(get_named, api))(sorted(wanted))
+    if named or forbidden:
+        snapshot = replace(snapshot, objects=(*snapshot.objects, *named), forbidden=snapshot.forbidden | forbidden)
     queries = backend_queries(settings, snapshot, published)
     found = cache(queries) if cache else list_objects(api, queries)
     known = {each.owner for each in snapshot.objects}
@@ -81,6 +84,14 @@ def with_backends(
         and not (isinstance(each, EndpointSlice) and (each.namespace, each.service) in replaced)
     }
     return replace(snapshot, objects=(*snapshot.objects, *more.values())) if more else snapshot
+
+
+def get_named(api: KubeApi, owners: Sequence[str]) -> Named:
+    """Of objects given as Kind/namespace/name: those that exist, and the names of those that may not be read."""
+    owners = list(filter(_OWNER.fullmatch, owners))  # Tenants write these names.
+    answers = _in_parallel(partial(_get_if_allowed, api, Place(*owner.split("/"))) for owner in owners)
+    forbidden = frozenset(owner for owner, (_, denied) in zip(owners, answers, strict=True) if denied)
+    return [to_object(body) for body, _ in answers if body], forbidden
 
 
 def backend_queries(settings: Settings, snapshot: Snapshot, published: Published) -> list[Query]:

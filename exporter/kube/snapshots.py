@@ -15,7 +15,7 @@ from exporter.model.kinds import decode
 from exporter.model.objects import Snapshot
 from exporter.model.published import Published
 from exporter.model.settings import Settings
-from exporter.plan.needs import listed_kinds
+from exporter.plan.needs import listed_kinds, takes_certificates
 
 if TYPE_CHECKING:
     from exporter.kube.api import KubeApi
@@ -88,7 +88,8 @@ def read_live(config: Config, overlay: Overlay | None, published: Callable[[], P
 
 
 def _manifest_kinds(settings: Settings) -> list[str]:
-    return listed_kinds(settings) + (["EndpointSlice", "Endpoints", "Pod"] if settings.balancers else [])
+    kinds = listed_kinds(settings) + (["EndpointSlice", "Endpoints", "Pod"] if settings.balancers else [])
+    return kinds + (["Secret"] if any(map(takes_certificates, settings.balancers.values())) else [])
 
 
 def _versions(manifests: Sequence[Manifest], overlay: Overlay | None, settings: Settings) -> list[Sequence[Manifest]]:

@@ -10,6 +10,7 @@ from exporter.manifests.yaml_stream import parse_yaml
 
 __all__ = ["ParsedDocument", "load_documents", "parse_documents"]
 
+MAX_VALUES = 10_000_000
 RENDER_FIRST = "render it first (helm template, kustomize build) and pass the output"
 _CONFLICT = re.compile(r"\n(?:<{7}|>{7})(?=[ \n]|$)")
 _LOOKS_LIKE_JSON = re.compile(r'\s*\{\s*["}]')
@@ -24,10 +25,16 @@ def load_documents(text: str, name: str) -> list[ParsedDocument]:
         return parse_documents(text)
     except ParseError as error:
         raise ExporterError(printable(f"{name}:{error.line}: {_with_remedy(error, text)}")) from None
+    except MemoryError:
+        pass  # Leaving this block frees what was parsed, and so makes room for the message.
+    raise ExporterError(f"{name}: does not fit in this process's memory; split it, or allow more")
 
 
 def parse_documents(text: str) -> list[ParsedDocument]:
     """Like `load_documents`, but raises ParseError."""
+    # Each value costs memory, and takes at least one of these. Counting them is far quicker than parsing.
+    if len(text) > MAX_VALUES and sum(map(text.count, ("{", "[", ",", "- ", ": "))) > MAX_VALUES:
+        raise ParseError(1, f"has more than the limit of {MAX_VALUES:,} values for one file; split it")
     if conflict := _CONFLICT.search("\n" + text):
         raise ParseError(text.count("\n", 0, conflict.start()) + 1, "holds a merge-conflict marker; finish the merge")
     if _LOOKS_LIKE_HTML.match(text):

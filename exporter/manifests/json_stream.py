@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from exporter.manifests.positions import MAX_DEPTH, TOO_DEEP, Layout, ParsedDocument, ParseError
+from exporter.manifests.positions import MAX_DEPTH, MAX_ITEMS, TOO_DEEP, TOO_MANY, Layout, ParsedDocument, ParseError
 from exporter.manifests.scalars import whole_if_integral
 
 _SPACE = re.compile(r"[ \t\r\n]*")
@@ -17,6 +17,8 @@ def parse_json(text: str) -> list[ParsedDocument]:
     documents = []
     try:
         while cursor.peek():
+            if len(documents) == MAX_ITEMS:
+                raise ParseError(cursor.line(), TOO_MANY)
             documents.append(_document(cursor))
     except json.JSONDecodeError as error:
         raise ParseError(error.lineno, f"is not valid JSON ({error.msg}, column {error.colno})") from None
@@ -96,6 +98,8 @@ def _items(cursor: _Cursor, document: ParsedDocument) -> list[Any]:
     items: list[Any] = []
     layout = document.layouts[id(items)] = Layout(items)
     for index, line in enumerate(cursor.members("[", "]")):
+        if index == MAX_ITEMS:
+            raise ParseError(line, TOO_MANY)
         layout.lines[index] = line
         items.append(cursor.value())
     return items

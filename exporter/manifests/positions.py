@@ -8,6 +8,8 @@ from exporter.model.schema.shapes import Step
 
 MAX_DEPTH = 200
 TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels; no manifest needs that, so leave this file out"
+MAX_ITEMS = 500_000
+TOO_MANY = f"has more than the limit of {MAX_ITEMS:,} documents, or of items in one list; split it"
 
 
 @dataclass(frozen=True)

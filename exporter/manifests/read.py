@@ -11,6 +11,7 @@ from exporter.manifests.documents import ParsedDocument, load_documents
 from exporter.manifests.manifest import KINDS, Body, Manifest, api_version_of, object_id
 from exporter.manifests.paths import File, find_files
 from exporter.manifests.text import read_stream, read_text
+from exporter.model.objects import Secret
 from exporter.model.schema.common import DNS_LABEL
 from exporter.model.schema.shapes import Problems
 
@@ -115,6 +116,11 @@ class _Reader:
             and _is_bystander(written, self.labels)
             and all(problem.path == ("metadata", "name") for problem in problems)
         ):
+            return
+        if found.kind == "Secret":
+            # It must not stop a run, nor hide the cluster's Secret behind an encrypted one or an empty stand-in.
+            if isinstance(decoded, Secret) and (decoded.chain or decoded.key) and "sops" not in written:
+                self.manifests.setdefault(decoded.owner, Manifest(body, file, found.line, written, decoded))
             return
         for problem in problems:
             line = document.line_of(found.value, problem.path, found.line)

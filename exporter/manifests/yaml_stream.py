@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from exporter.manifests.positions import MAX_DEPTH, TOO_DEEP, Layout, ParsedDocument, ParseError
+from exporter.manifests.positions import MAX_DEPTH, MAX_ITEMS, TOO_DEEP, TOO_MANY, Layout, ParsedDocument, ParseError
 from exporter.manifests.scalars import key_text, resolve_plain, resolve_tagged, whole_if_integral
 from exporter.model.schema.shapes import Step
 
@@ -145,11 +145,15 @@ class _Builder:
 
     def add(self, value: Any, line: int, merges: bool = False) -> None:
         if not self.stack:
+            if len(self.documents) == MAX_ITEMS:
+                raise ParseError(line, TOO_MANY)
             if value is not None:
                 self.documents.append(ParsedDocument(_stored(value), line, self.layouts, self.repeats))
             return
         parent = self.stack[-1]
         if type(parent.value) is list:
+            if len(parent.value) == MAX_ITEMS:
+                raise ParseError(line, TOO_MANY)
             parent.lines[len(parent.value)] = line
             parent.value.append(_stored(value))
         elif parent.key is _NO_KEY:

@@ -13,6 +13,9 @@ Value = str | int | bool
 Fields = Mapping[str, Value]
 Expression = Callable[[Fields], Value]
 
+MAX_LENGTH = 16_384
+MAX_LEVELS = 200
+
 # Each field with a value of its type, to try a template on before any Service is read.
 _SAMPLE: Fields = {
     **dict.fromkeys(
@@ -62,7 +65,14 @@ def attribute_fields(attributes: Mapping[str, object] | None) -> dict[str, Value
 @lru_cache(maxsize=64)
 def parse_template(template: str) -> Callable[[Fields], str]:
     """Raises ValueError, as does the result for a record that it cannot be applied to."""
-    parts = iter(_ACTION.split(template or "{{ id }}"))
+    if len(template) > MAX_LENGTH:
+        raise ValueError(f"it is longer than the limit of {MAX_LENGTH:,} characters")
+    texts_and_actions = _ACTION.split(template or "{{ id }}")
+    # Each of these can add a level to the recursion below.
+    tokens = (token for action in texts_and_actions[1::2] for token in _TOKEN.findall(action))
+    if sum(token in ("(", "|", "if") for token in tokens) > MAX_LEVELS:
+        raise ValueError(f"it has more than the limit of {MAX_LEVELS} parentheses, pipes and ifs in all")
+    parts = iter(texts_and_actions)
     render, end = _block(parts)
     if end is not None:
         raise ValueError(f"{{{{ {end[0]} }}}} has no matching {{{{ if }}}}")

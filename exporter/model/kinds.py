@@ -27,6 +27,7 @@ KINDS = {
         Kind("Service", "v1", "services", routed_kinds.service),
         Kind("Ingress", INGRESS_VERSION, "ingresses", routed_kinds.ingress),
         Kind("ConfigMap", "v1", "configmaps", routed_kinds.config_map),
+        Kind("Secret", "v1", "secrets", routed_kinds.secret),
         Kind("Node", "v1", "nodes", backend_kinds.node),
         Kind("EndpointSlice", "discovery.k8s.io/v1", "endpointslices", backend_kinds.endpoint_slice),
         Kind("Endpoints", "v1", "endpoints", backend_kinds.endpoints),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from exporter.config.load import load_config
+from exporter.config.load import config_from, load_config
 from exporter.consul.connection import resolve_consul
 from exporter.errors import ExporterError
 
@@ -47,6 +47,31 @@ def test_the_command_line_beats_the_stack_which_beats_the_project(load, encoding
     assert (settings.node_selectors, settings.namespaces, settings.catalog) == (("a", "!b"), ("a", "b"), True)
     assert (settings.balancers["edge"].address, settings.balancers["edge"].http_port) == ("192.0.2.1", 8080)
     assert (config.stack_id, config.consul.datacenter) == ("fleet/prod", "dc2")
+
+
+@pytest.mark.parametrize(
+    ("key", "written", "read"),
+    [("exporter:kvPrefix", "007", "7"), ("exporter:namespaces", "1e3", "1000"), ("kubernetes:context", "1.10", "1.1")],
+)
+def test_text_that_yaml_would_change_needs_quotes(load, tmp_path, key, written, read):
+    start = "config:\n  exporter:clusterId: prod\n  exporter:weight: 5.0\n"
+    assert load(f"{start}  {key}: '{written}'\n").settings.weight == 5
+    (problem,) = problems(load, f"{start}  {key}: {written}\n")
+    assert problem.startswith(f"{key}: {written} reads as {read}; quote it")
+    from_pulumi = {"exporter:clusterId": "prod", key: read}
+    assert problems(config_from, from_pulumi, tmp_path, "fleet", "prod") == (problem,)
+
+
+def test_a_cluster_id_of_007_never_becomes_7(load):
+    assert "quote it" in problems(load, "config:\n  exporter:clusterId: 007\n")[0]
+
+
+def test_a_key_template_past_the_limits_is_refused(load):
+    for depth, words in ((20_000, "limit of 16,384 characters"), (2_000, "limit of 200 parentheses")):
+        template = "{{ " + "(" * depth + "id" + ")" * depth + " }}"
+        assert words in problems(load, "config:\n  exporter:clusterId: a\n", f"servicesKeyTemplate={template}")[0]
+    template = "{{ " + "(not " * 200 + "id" + ")" * 200 + " }}"
+    assert load("config:\n  exporter:clusterId: a\n", f"servicesKeyTemplate={template}")
 
 
 def test_settings_adjust_the_only_stack_unless_they_name_a_cluster(load, tmp_path):

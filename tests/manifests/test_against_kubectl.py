@@ -8,7 +8,7 @@ import yaml
 
 from exporter.errors import ExporterError
 from exporter.manifests.documents import load_documents
-from exporter.manifests.manifest import Manifest
+from exporter.manifests.manifest import Manifest, api_version_of
 from exporter.manifests.overlay import LAST_APPLIED, UNASSIGNED, apply_overlay
 from exporter.manifests.read import read_manifests
 from exporter.model.kinds import KINDS

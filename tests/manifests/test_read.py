@@ -57,6 +57,7 @@ SAVED_AS = {
     "anchors": WEB.replace("port: 80", "<<: {port: &port 80}\n    targetPort: *port"),
     "nulls and zeros": WEB + "    targetPort: 0\n    protocol: ''\n  -\n  selector:\nstatus:\n",
     "list in a list": yaml.safe_dump({"kind": "List", "items": [None, {"kind": "List", "items": [WEB_OBJECT]}]}),
+    "skaffold": f"apiVersion: skaffold/v4beta1\nkind: Config\nmetadata: {{name: web}}\n---\n{WEB}",
     "custom kinds": f"{WEB}---\napiVersion: longhorn.io/v1\nkind: Node\n---\napiVersion: a.test/v1\nkind: AllowList\n",
 }
 
@@ -97,6 +98,30 @@ def test_what_does_not_concern_us_does_not_stop_a_run(tmp_path):
     assert web.body["metadata"]["annotations"]["prometheus.io/scrape"] == "true"
     assert web.body["metadata"]["labels"] == {"version": "2"}
     assert tuning.body["data"] == {"size": "1", "nested": '{"a": "b"}'}
+
+
+@pytest.mark.parametrize(
+    "name", ["consul.hashicorp.com/service-sync", "service.beta.kubernetes.io/aws-load-balancer-internal"]
+)
+def test_an_annotation_that_we_never_read_needs_no_quotes(tmp_path, name):
+    (web,) = read(tmp_path, WEB.replace("  annotations:", f"  annotations:\n    {name}: true"))
+    assert web.body["metadata"]["annotations"][name] == "true"
+
+
+def test_only_a_secret_with_a_usable_certificate_is_read_and_none_stops_a_run(tmp_path):
+    def secret(name, **fields):
+        return {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}} | fields
+
+    tls = {"tls.crt": "Y2hh\naW4=", "tls.key": "b2xk"}
+    secrets = [
+        secret("tls", data=tls, stringData={"tls.key": "new"}),
+        secret("encrypted", stringData={"tls.key": "ENC[...]"}, sops={}),
+        secret("stand-in", data={"tls.crt": "", "tls.key": "not base64"}),
+        secret("opaque", data=[1], stringData={"port": 5432}),
+        secret("Bad Name", data=tls),
+    ]
+    (found,) = read(tmp_path, secrets, kinds=["Secret"])
+    assert (found.id, found.decoded.chain, found.decoded.key) == ("Secret/default/tls", b"chain", b"new")
 
 
 def test_fields_from_a_later_kubernetes_pass(tmp_path):

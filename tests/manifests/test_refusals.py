@@ -141,6 +141,27 @@ def test_a_huge_file_is_refused_unread(tmp_path):
     assert "over the limit of 128 MiB" in problems(text_module.read_text, tmp_path / "huge.yaml")[0]
 
 
+@pytest.mark.parametrize(
+    ("start", "item"), [('{"kind":"List","items":[', "{},"), ("kind: List\nitems:\n", "- {}\n"), ("", "{}")]
+)
+def test_a_file_of_millions_of_empty_items_is_refused_unparsed(start, item):
+    text = start + item * (40 * 2**20 // len(item))
+    assert "limit of 10,000,000 values" in problems(load_documents, text, "in.yaml")[0]
+
+
+@pytest.mark.parametrize("text", ["{}" * 4, '{"items":[1,2,3,4]}', "---\n1\n" * 4, "[1,2,3,4]"])
+def test_documents_and_items_are_limited(monkeypatch, text):
+    for module in ("json_stream", "yaml_stream"):
+        monkeypatch.setattr(f"exporter.manifests.{module}.MAX_ITEMS", 3)
+    assert "limit of 500,000 documents" in problems(load_documents, text, "in.yaml")[0]
+
+
+def test_a_config_map_is_checked_if_it_has_the_stacks_own_label(tmp_path):
+    text = CLAIMED.replace("app: loadbalancer", "edge: true") + "data:\n  bind-port: 80\n"
+    assert "put quotes" in problems(read, tmp_path, text, labels=["edge=true"])[0]
+    assert read(tmp_path, CLAIMED + "data:\n  bind-port: 80\n", labels=["edge=true"])
+
+
 def test_the_deepest_allowed_object_is_read_and_merged(tmp_path):
     (web,) = read(tmp_path, WEB + "extra: " + "{a: " * (MAX_DEPTH - 1) + "}" * (MAX_DEPTH - 1))
     assert apply_overlay([Manifest(web.body, "", 0)], [web])[0].body["extra"] == web.body["extra"]

@@ -9,7 +9,7 @@ from exporter.model.schema.parts import Part, Unread
 from exporter.model.schema.shapes import boolean, integer, list_of, loose_text, one_of, record, text, timestamp
 
 _NODE_SPEC = Unread(
-    {"podCIDR": text, "providerID": text, "podCIDRs": TEXTS},
+    {"podCIDR": text, "podCIDRs": TEXTS},
     others=["configSource", "externalID"],
     misplaced=common.IN_METADATA | common.AT_TOP | dict.fromkeys(("addresses", "conditions"), "status"),
 )
@@ -37,6 +37,7 @@ def node(body: Part) -> objects.Node:
         cordoned=spec.flag("unschedulable"),
         deleting=common.is_deleting(body),
         scaling_down="ToBeDeletedByClusterAutoscaler" in taints,
+        provider_id=spec.read("providerID", text),
     )
 
 
@@ -52,7 +53,7 @@ _ENDPOINT_CONDITIONS = Unread({"terminating": boolean}, others=[])
 
 def endpoint_slice(body: Part) -> objects.EndpointSlice:
     return objects.EndpointSlice(
-        **common.identity(body.also(common.TOP_LEVEL)),
+        **common.identity(body.also(common.TOP_LEVEL), annotated=False),
         service=common.labels(body, TEXT_MAP).get(SERVICE_NAME_LABEL, ""),
         family=body.read("addressType", _ADDRESS_TYPE, "IPv4", required=True),
         ports={name: number for name, number in map(_slice_port, body.parts("ports")) if number},
@@ -116,7 +117,7 @@ _PROBE = Unread(
 
 
 def pod(body: Part) -> objects.Pod:
-    identity = common.identity(body.also(common.TOP_LEVEL))
+    identity = common.identity(body.also(common.TOP_LEVEL), annotated=False)
     finished = body.part("status").also(_POD_STATUS).read("phase", text) in ("Succeeded", "Failed")
     return objects.Pod(
         **identity,

@@ -4,6 +4,7 @@ import json
 from datetime import UTC, datetime
 from typing import Any
 
+from exporter.model.annotations import is_read
 from exporter.model.objects import FIELD_MANAGER, AddressStatus
 from exporter.model.schema.parts import Part, Unread
 from exporter.model.schema.shapes import (
@@ -22,8 +23,6 @@ from exporter.model.schema.shapes import (
     timestamp,
 )
 
-# Other annotations change often and can be large. "exporter" also catches misspellings of our own prefixes.
-_KEPT_ANNOTATIONS = ("exporter", "service.beta.", "service.alpha.", "cloud.google.com/", "kubernetes.io/ingress.")
 # In these, a missing pair of quotes stops a run. In any other, `true` is read as "true".
 _STRICT_ANNOTATIONS = (
     "kube-service-exporter.github.com/",
@@ -114,8 +113,10 @@ _CONDITION = Unread({**texts("reason", "message"), "lastHeartbeatTime": timestam
 _STATUS_ENTRY = Unread({"ipMode": text, "ports": list_of(record({"port": PORT, "protocol": PROTOCOL, "error": text}))})
 
 
-def identity(body: Part, name: Shape = DNS_NAME, annotations: Shape = ANNOTATIONS) -> dict[str, Any]:
-    """The fields of `Namespaced`."""
+def identity(
+    body: Part, name: Shape = DNS_NAME, annotations: Shape = ANNOTATIONS, annotated: bool = True
+) -> dict[str, Any]:
+    """The fields of `Namespaced`. `annotated` says that the kind's annotations can change a plan."""
     metadata = body.part("metadata", required=True).also(_METADATA)
     stamp = metadata.read("creationTimestamp", timestamp)
     created = datetime.fromisoformat(stamp.upper()) if stamp else None
@@ -125,7 +126,7 @@ def identity(body: Part, name: Shape = DNS_NAME, annotations: Shape = ANNOTATION
         "namespace": metadata.read("namespace", DNS_LABEL, "default"),
         "uid": metadata.read("uid", text),
         "created": created and created.replace(tzinfo=created.tzinfo or UTC),
-        "annotations": {key: value for key, value in found if any(mark in key for mark in _KEPT_ANNOTATIONS)},
+        "annotations": {key: value for key, value in found if is_read(key)} if annotated else {},
     }
 
 

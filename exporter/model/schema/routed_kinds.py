@@ -1,5 +1,6 @@
-"""The kinds that ask for routes: Service, Ingress and ConfigMap."""
+"""The kinds that ask for routes: Service, Ingress and ConfigMap, and the Secrets that they name."""
 
+import base64
 from dataclasses import replace
 from typing import Any
 
@@ -87,7 +88,6 @@ def _affinity_seconds(spec: Part) -> int:
 _PATH_TYPE = one_of("Exact", "Prefix", "ImplementationSpecific")
 _INGRESS_SPEC = Unread(others=[], misplaced=common.IN_METADATA | common.AT_TOP | {"backend": "the name defaultBackend"})
 _RULE = Unread(others=[], misplaced={"paths": "http"})
-_TLS = Unread({"secretName": text}, others=[])
 _BACKEND = Unread({"resource": record(texts("apiGroup", "kind", "name"), required=["kind", "name"])}, others=[])
 
 
@@ -105,7 +105,8 @@ def ingress(body: Part) -> objects.Ingress:
         hosts=tuple(dict.fromkeys(host for host, _ in rules if host)),
         paths=tuple(_ingress_path(host, path) for host, http in rules for path in http.parts("paths", required=True)),
         default_backend=_ingress_backend(default) if default else None,
-        tls=tuple(entry.also(_TLS).items_of("hosts", TEXTS) for entry in spec.parts("tls")),
+        tls=tuple(entry.also(NOTHING_ELSE).items_of("hosts", TEXTS) for entry in spec.parts("tls")),
+        tls_secrets=tuple(entry.read("secretName", text) for entry in spec.parts("tls")),
         status=common.address_status(body),
     )
 
@@ -125,6 +126,23 @@ def _ingress_backend(backend: Part) -> objects.IngressBackend:
     port = target.part("port", required=True).also(NOTHING_ELSE)
     port_name, number = port.read("name", PORT_NAME), port.read("number", PORT_OR_ZERO)
     return objects.IngressBackend(name, port_name or str(number))
+
+
+TLS_KEYS = ("tls.crt", "tls.key")
+
+
+def secret(body: Part) -> objects.Secret:
+    chain, key = (_secret_value(body, name) for name in TLS_KEYS)
+    return objects.Secret(**common.identity(body, annotated=False), chain=chain, key=key)
+
+
+def _secret_value(body: Part, name: str) -> bytes:
+    """No value is ever refused, since the message would quote it. As in the API server, `stringData` wins."""
+    plain, encoded = (body.read(field, _any_map, {}).get(name, "") for field in ("stringData", "data"))
+    try:
+        return plain.encode() if plain else base64.b64decode("".join(encoded.split()), validate=True)
+    except ValueError:
+        return b""
 
 
 _CONFIG_MAP = replace(common.TOP_LEVEL, others=["apiVersion", "kind", "immutable"])
