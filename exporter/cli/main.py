@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from exporter.cli import agent, all_stacks, init, plan, prune, render, sync
+from exporter.cli import agent, all_stacks, init, keygen, plan, prune, render, sync
 from exporter.errors import ExporterError
 from exporter.report.text import plain
 
@@ -28,6 +28,7 @@ for command in (
     init.init,
     all_stacks.stacks,
     agent.agent,
+    keygen.keygen,
 ):
     app.command()(command)
 
