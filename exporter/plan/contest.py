@@ -1,47 +1,72 @@
 """Settles who gets a key, host, port or address that several objects ask for.
 
-The incumbent keeps what it still asks for, and everything if it is broken. Among newcomers the first bid wins.
-A loser is broken: it keeps what it had, which can in turn defeat a newcomer.
+1. A broken object keeps all that it has published.
+2. An incumbent keeps what it has published and still asks for.
+3. The rest goes to the first contender that asks. Another cluster's claim stops a newcomer too.
+4. A loser counts as broken. If what it then keeps has gone to another, the contest is run again from step 1.
+
+    Object   Has   Asks for   First round             Second round
+    a        x     x          keeps x                 keeps x
+    b        y     x          loses, and keeps y      keeps y, as it is now broken
+    c        -     y          gets y (it is oldest)   loses
 """
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
 
 from exporter.model.claims import Claim
 
 Part = Sequence[Claim]  # granted whole or not at all, and known by its first claim
 
 
+class ForeignOwner(NamedTuple):
+    owner: str
+    cluster: str
+
+    def __str__(self) -> str:
+        return f"{self.owner} of cluster {self.cluster}"
+
+
+Holder = str | ForeignOwner
+
+
 @dataclass(frozen=True)
-class Bid:
+class Contender:
     owner: str
     needs: Part
     any_of: Sequence[Part] = ()  # each by itself, but at least one
     extras: Sequence[Part] = ()  # each by itself
+    inherits: Collection[Hashable] = ()  # resources for which other clusters' claims do not stop it
 
-    @property
+    @cached_property
     def claims(self) -> list[Claim]:
         return [claim for part in (self.needs, *self.any_of, *self.extras) for claim in part]
 
 
 @dataclass(frozen=True)
 class Clash:
-    resource: str
-    holder: str
+    resource: Hashable
+    holder: Holder
 
 
 class Ledger:
-    """Who holds each resource, on what terms."""
+    """Who has each resource, on what terms."""
 
-    def __init__(self, holdings: Iterable[tuple[str, Claim]] = ()) -> None:
-        self._holders: dict[str, dict[Hashable, list[str]]] = {}
+    def __init__(self, holdings: Iterable[tuple[Holder, Claim]] = ()) -> None:
+        self._holders: dict[Hashable, dict[Hashable, list[Holder]]] = {}
         for holder, claim in holdings:
             self.grant(holder, claim)
 
-    def __contains__(self, resource: str) -> bool:
+    def __contains__(self, resource: Hashable) -> bool:
         return resource in self._holders
 
-    def grant(self, holder: str, claim: Claim) -> None:
+    @property
+    def is_empty(self) -> bool:
+        return not self._holders
+
+    def grant(self, holder: Holder, claim: Claim) -> None:
         self._holders.setdefault(claim.resource, {}).setdefault(claim.terms, []).append(holder)
 
     def clash(self, asker: str, claim: Claim) -> Clash | None:
@@ -65,66 +90,89 @@ class Incumbents:
 
 
 def settle(
-    bids: Sequence[Bid], incumbents: Incumbents, broken: Collection[str], elsewhere: Ledger | None = None
+    bids: Sequence[Contender], incumbents: Incumbents, broken: Collection[str], elsewhere: Ledger | None = None
 ) -> Settlement:
-    """`bids` come the oldest first. `elsewhere` holds other clusters' claims, which stop only newcomers."""
+    """Among newcomers, the earlier of `bids` wins. `elsewhere` has other clusters' claims."""
     known_losers: dict[str, Clash] = {}
     while True:
-        outcome, upset = _round(bids, incumbents, broken, elsewhere or Ledger(), known_losers)
-        if not upset:
+        outcome, misjudged = _round(bids, incumbents, broken, elsewhere or Ledger(), known_losers)
+        if not misjudged:
             return outcome
-        known_losers |= upset
+        known_losers |= misjudged
 
 
 def _round(
-    bids: Sequence[Bid],
+    contenders: Sequence[Contender],
     incumbents: Incumbents,
     broken: Collection[str],
     elsewhere: Ledger,
     known_losers: Mapping[str, Clash],
 ) -> tuple[Settlement, dict[str, Clash]]:
-    """Also returns the losers that this round has treated wrongly, so that it must be run again."""
+    """Also returns the losers that this round should have treated as broken from its start."""
     ledger = Ledger((each, claim) for each in sorted({*broken, *known_losers}) for claim in incumbents.if_broken(each))
-    bids = [bid for bid in bids if bid.owner not in known_losers]
-    kept = _seat_incumbents(bids, incumbents.claims, ledger)
-    outcome, upset = Settlement(ledger, dict(known_losers)), {}
-    for bid in bids:
-        clashes = {
-            claim: clash
-            for claim in bid.claims
-            if (bid.owner, claim) not in kept
-            and (clash := ledger.clash(bid.owner, claim) or elsewhere.clash(bid.owner, claim))
-        }
-        parts = (*bid.any_of, *bid.extras)
-        denied = {part[0]: clashes[claim] for part in parts for claim in reversed(part) if claim in clashes}
-        fatal = [clashes[claim] for claim in bid.needs if claim in clashes]
-        if bid.any_of and all(part[0] in denied for part in bid.any_of):
-            fatal.append(denied[bid.any_of[0][0]])
+    contenders = [each for each in contenders if each.owner not in known_losers]
+    seated = _seat_incumbents(contenders, incumbents.claims, ledger)
+    outcome, misjudged = Settlement(ledger, dict(known_losers)), {}
+    for contender in contenders:
+        owner, has = contender.owner, seated.get(contender.owner, ())
+        new = [claim for claim in contender.claims if claim not in has]
+        clashes = {claim: clash for claim in new if (clash := _clash(contender, claim, ledger, elsewhere))}
+        granted: Sequence[Claim] = new
+        denied, fatal = judge_parts(contender, clashes)
         if fatal:
-            outcome.losers[bid.owner] = fatal[0]
-            granted = incumbents.if_broken(bid.owner)
-            gives_up = len(granted) < len(incumbents.claims.get(bid.owner, ()))
-            if gives_up or any(ledger.clash(bid.owner, claim) for claim in granted):
-                upset[bid.owner] = fatal[0]
+            outcome.losers[owner] = fatal
+            granted = incumbents.if_broken(owner)
+            gives_up = len(granted) < len(incumbents.claims.get(owner, ()))
+            if gives_up or any(ledger.clash(owner, claim) for claim in granted):
+                misjudged[owner] = fatal
         else:
-            granted = [*bid.needs, *(claim for part in parts if part[0] not in denied for claim in part)]
-            outcome.denied[bid.owner] = denied
+            outcome.denied[owner] = denied
+            if denied:
+                parts = (part for part in (*contender.any_of, *contender.extras) if part[0] not in denied)
+                granted = [*contender.needs, *(claim for part in parts for claim in part)]
         for claim in granted:
-            ledger.grant(bid.owner, claim)
-    return outcome, upset
+            ledger.grant(owner, claim)
+    return outcome, misjudged
+
+
+def _clash(contender: Contender, claim: Claim, ledger: Ledger, elsewhere: Ledger) -> Clash | None:
+    here = ledger.clash(contender.owner, claim)
+    return here if here or claim.resource in contender.inherits else elsewhere.clash(contender.owner, claim)
+
+
+def judge_parts(contender: Contender, clashes: Mapping[Claim, Clash]) -> tuple[dict[Claim, Clash], Clash | None]:
+    """The parts that it does not get, and the clash that makes it a loser, if one does."""
+    if not clashes:
+        return {}, None
+    parts = (*contender.any_of, *contender.extras)
+    denied = {part[0]: clashes[claim] for part in parts for claim in reversed(part) if claim in clashes}
+    fatal = [clashes[claim] for claim in contender.needs if claim in clashes]
+    if contender.any_of and all(part[0] in denied for part in contender.any_of):
+        fatal.append(denied[contender.any_of[0][0]])
+    return denied, next(iter(fatal), None)
 
 
 def _seat_incumbents(
-    bids: Sequence[Bid], incumbents: Mapping[str, Sequence[Claim]], ledger: Ledger
-) -> set[tuple[str, Claim]]:
+    contenders: Sequence[Contender], published: Mapping[str, Sequence[Claim]], ledger: Ledger
+) -> dict[str, set[Claim]]:
     """Unchanged claims first, then those on the same resource with new terms."""
-    kept = set()
-    for unchanged_only in (True, False):
-        for bid in bids:
-            had = dict(incumbents.get(bid.owner, ()))
-            for claim in bid.claims if had else ():
-                is_due = claim.resource in had and (had[claim.resource] == claim.terms) == unchanged_only
-                if is_due and not ledger.clash(bid.owner, claim):
-                    ledger.grant(bid.owner, claim)
-                    kept.add((bid.owner, claim))
-    return kept
+    seated: dict[str, set[Claim]] = {}
+    changed: list[tuple[str, Claim]] = []
+
+    def seat(owner: str, claim: Claim) -> None:
+        if not ledger.clash(owner, claim):
+            ledger.grant(owner, claim)
+            seated.setdefault(owner, set()).add(claim)
+
+    for contender in contenders:
+        had = dict(published.get(contender.owner, ()))
+        for claim in dict.fromkeys(contender.claims) if had else ():
+            if claim.resource not in had:
+                continue
+            if had[claim.resource] == claim.terms:
+                seat(contender.owner, claim)
+            else:
+                changed.append((contender.owner, claim))
+    for owner, claim in changed:
+        seat(owner, claim)
+    return seated

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Literal
 
 from exporter.model.findings import Finding
+from exporter.model.node_list import NodeChoice
 from exporter.model.objects import ConfigMap, WithStatus
 from exporter.model.published import Entry, Instance
 from exporter.model.routes import Route
@@ -80,13 +81,6 @@ class WriteBack:
     data: Mapping[str, str]
     after_key: str | None
     balancer: str = ""  # whose target allocates the address, if a value is CLOUD_ADDRESS
-
-
-@dataclass(frozen=True)
-class NodeChoice:
-    name: str
-    listed: bool
-    reason: str
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from exporter.model.balancer_keys import parse_key
 from exporter.model.keys import cluster_owner, node_list_key, owner_flags
+from exporter.model.node_list import EMPTY_LIST
 from exporter.model.published import Entry, Instance, json_object, owned
 from exporter.model.settings import Settings
-from exporter.plan.records.nodes import EMPTY_LIST
 
 
 @dataclass(frozen=True)

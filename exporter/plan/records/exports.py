@@ -13,7 +13,7 @@ from exporter.model.keys import cluster_owner, key_problem, service_key, size_pr
 from exporter.model.objects import Service, Snapshot
 from exporter.model.published import Entry, Published, owned
 from exporter.model.settings import Settings
-from exporter.plan.contest import Bid, Incumbents, settle
+from exporter.plan.contest import Contender, Incumbents, settle
 from exporter.plan.records.ownership import port_taken, records_by_owner
 
 
@@ -26,7 +26,7 @@ class Exports:
 
 
 @dataclass(frozen=True)
-class _Wish:
+class _Asked:
     records: dict[str, ExportedService]
     values: dict[str, str]  # lacks the ports that are pending
 
@@ -39,19 +39,19 @@ def plan_exports(settings: Settings, snapshot: Snapshot, published: Published, f
     services = {each.owner: each for each in snapshot.services.values() if settings.covers(each.namespace)}
     for namespace in set(settings.namespaces) - {service.namespace for service in services.values()}:
         findings.warn(cluster_owner(settings.cluster_id), f"the namespace {namespace} has no Services; check its name")
-    wishes: dict[str, _Wish] = {}
+    asking: dict[str, _Asked] = {}
     broken = set()
     for owner, service in services.items():
         findings.warn(owner, *annotations.misspellings(service.annotations))
         try:
-            if wish := _wish(service, settings, snapshot, published, findings):
-                wishes[owner] = wish
+            if asked := _ask(service, settings, snapshot, published, findings):
+                asking[owner] = asked
         except Broken as problem:
             findings.error(owner, *problem.reasons)
             broken.add(owner)
 
     had = records_by_owner(settings, snapshot, published)
-    pending = {owner for owner, wish in wishes.items() if wish.pending}
+    pending = {owner for owner, asked in asking.items() if asked.pending}
 
     def held_claims(owner: str) -> list[Claim]:
         return [
@@ -59,7 +59,7 @@ def plan_exports(settings: Settings, snapshot: Snapshot, published: Published, f
         ]
 
     outcome = settle(
-        [Bid(owner, [Claim(key, owner) for key in wish.records]) for owner, wish in wishes.items()],
+        [Contender(owner, [Claim(key, owner) for key in asked.records]) for owner, asked in asking.items()],
         Incumbents({owner: [Claim(key, owner) for key in keys] for owner, keys in had.items()}, held_claims),
         broken | pending,
     )
@@ -75,16 +75,16 @@ def plan_exports(settings: Settings, snapshot: Snapshot, published: Published, f
     for owner in held:
         entries |= _last_good(services[owner], had.get(owner, {}), settings, snapshot, findings)
     records = []
-    for owner, wish in wishes.items():
-        for key, value in wish.values.items() if owner not in outcome.losers else ():
+    for owner, asked in asking.items():
+        for key, value in asked.values.items() if owner not in outcome.losers else ():
             entries[key] = owned(value, owner)
-            records.append(wish.records[key])
+            records.append(asked.records[key])
     return Exports(entries, records, held, {key: owner for owner, keys in had.items() for key in keys})
 
 
-def _wish(
+def _ask(
     service: Service, settings: Settings, snapshot: Snapshot, published: Published, findings: Findings
-) -> _Wish | None:
+) -> _Asked | None:
     if not annotations.is_exported(service):
         if annotations.boolean(service.annotations, annotations.EXPORTED, False):
             findings.warn(
@@ -93,19 +93,19 @@ def _wish(
         return None
     options = annotations.parse_options(service.annotations)
     findings.warn(service.owner, *annotations.oddities(service.annotations, options))
-    wish = _Wish({}, {})
+    asked = _Asked({}, {})
     for port in service.ports:
         destination = find_target(service, port, snapshot, findings)
         record = ExportedService(settings.cluster_id, service, port, destination, options)
         key = _key(record, settings, published)
-        if other := wish.records.get(key):
+        if other := asked.records.get(key):
             raise Broken(
                 f"its ports {other.port.label} and {port.label} both give the key {key}; "
                 "put {{ id }} or {{ .PortName }} in servicesKeyTemplate"
             )
-        wish.records[key] = record
+        asked.records[key] = record
         if record.node_port:
-            wish.values[key] = _value(record, findings)
+            asked.values[key] = _value(record, findings)
         elif record.target.service.allocates_node_ports:
             findings.warn(
                 service.owner,
@@ -117,7 +117,7 @@ def _wish(
                 f"port {port.label} has no node port to publish; make {record.target.service.ref} a NodePort, "
                 "or remove its allocateLoadBalancerNodePorts: false"
             )
-    return wish
+    return asked
 
 
 def _key(record: ExportedService, settings: Settings, published: Published) -> str:

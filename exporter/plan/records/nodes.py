@@ -5,31 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from exporter.model import annotations, go_json
+from exporter.model import annotations
 from exporter.model.findings import Findings
 from exporter.model.keys import cluster_owner
+from exporter.model.node_list import NodeChoice, NodeList
 from exporter.model.objects import Node, Snapshot
 from exporter.model.selectors import parse_selector
 from exporter.model.settings import Settings
-from exporter.plan.result import NodeChoice
 
-EMPTY_LIST = "null"
 _RFC_3339 = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d([.,]\d+)?(Z|[-+]\d\d:\d\d)", re.ASCII)
-
-
-@dataclass(frozen=True)
-class NodeList:
-    nodes: list[Node]
-    choices: tuple[NodeChoice, ...]
-
-    @property
-    def value(self) -> str:
-        entries = [
-            go_json.dumps_fields({"Name": node.name, "Address": address})
-            for node in self.nodes
-            for address in node.addresses
-        ]
-        return f"[{','.join(entries)}]" if entries else EMPTY_LIST
 
 
 @dataclass(frozen=True)

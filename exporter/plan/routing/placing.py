@@ -3,12 +3,12 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from exporter.model.claims import Claim, address_claim, listener_claims, route_claims, rule_claim, rule_claims
+from exporter.model.claims import Claim, Slot, address_claim, listener_claims, route_claims, rule_claim, rule_claims
 from exporter.model.findings import Broken, Findings
 from exporter.model.go_json import without_decomposed
 from exporter.model.keys import size_problem
 from exporter.model.routes import Route, encode
-from exporter.plan.contest import Bid, Clash, Incumbents, Ledger, Settlement, settle
+from exporter.plan.contest import Clash, Contender, ForeignOwner, Holder, Incumbents, Ledger, Settlement, settle
 from exporter.plan.result import ServedRoute
 from exporter.plan.routing.context import Context, StoredRoute
 from exporter.plan.routing.holding import refreshed
@@ -37,7 +37,9 @@ class Placer:
         incumbents = self._incumbents(drafts, settled)
         while True:
             active = [draft for draft in drafts if draft.owner not in held]
-            outcome = settle([self._bid(each, settled[each.owner]) for each in active], incumbents, held, elsewhere)
+            outcome = settle(
+                [self._contender(each, settled[each.owner]) for each in active], incumbents, held, elsewhere
+            )
             winners = [draft for draft in active if draft.owner not in outcome.losers]
             served, failed = self._finish(winners, settled, outcome, elsewhere)
             # One that fails this late keeps its old route, whose place may have gone to another.
@@ -56,10 +58,10 @@ class Placer:
         leases = stored.route.leases if stored.route else ()
         return [address_claim(address, "", stored.cluster) for address in leases]
 
-    def _claims_elsewhere(self, staying: Collection[str]) -> Iterator[tuple[str, Claim]]:
+    def _claims_elsewhere(self, staying: Collection[str]) -> Iterator[tuple[Holder, Claim]]:
         for stored in self.context.stored_routes:
             if stored.cluster != self.context.settings.cluster_id:
-                yield from ((f"{stored.owner} of cluster {stored.cluster}", claim) for claim in self._claims(stored))
+                yield from ((ForeignOwner(stored.owner, stored.cluster), claim) for claim in self._claims(stored))
             elif stored.key in staying:
                 yield from ((stored.owner, claim) for claim in self._claims(stored))
 
@@ -73,7 +75,7 @@ class Placer:
         for owner, addresses in self.leases.restored.items():
             claims = found.setdefault(owner, [])
             if set(addresses) & set(settled.get(owner, ())):
-                claims += self._bid(by_owner[owner], [each for each in settled[owner] if each in addresses]).needs
+                claims += self._contender(by_owner[owner], [each for each in settled[owner] if each in addresses]).needs
             else:
                 namespace, cluster = owner.split("/")[1], self.context.settings.cluster_id
                 claims += [address_claim(address, namespace, cluster) for address in addresses]
@@ -88,17 +90,17 @@ class Placer:
     def _addressed(self, draft: Draft, addresses: Sequence[str]) -> Route:
         return with_addresses(draft.route, addresses, self.leases.shared[draft.balancer]) if draft.wish else draft.route
 
-    def _bid(self, draft: Draft, addresses: Sequence[str]) -> Bid:
+    def _contender(self, draft: Draft, addresses: Sequence[str]) -> Contender:
         route = self._addressed(draft, addresses)
         where = (self.context.settings.cluster_id, self.context.configs[draft.balancer])
         if not draft.by_rule:
-            return Bid(draft.owner, route_claims(route, *where))
+            return Contender(draft.owner, route_claims(route, *where))
         # It loses only if it gets none of its paths.
         rules = [(rule, rule_claims(route, each, rule, *where)) for each in route.listeners for rule in each.rules]
         paths = [claims for rule, claims in rules if rule.match != "default"]
         defaults = [claims for rule, claims in rules if rule.match == "default"]
         needs = [claim for listener in route.listeners for claim in listener_claims(route, listener, *where)]
-        return Bid(draft.owner, needs, paths or defaults, defaults if paths else ())
+        return Contender(draft.owner, needs, paths or defaults, defaults if paths else ())
 
     def _finish(
         self, winners: Sequence[Draft], settled: Mapping[str, Sequence[str]], outcome: Settlement, elsewhere: Ledger
@@ -135,7 +137,8 @@ class Placer:
             self.findings.error(owner, _refusal(owner, clash))
         for each in served:
             for claim, clash in outcome.denied[each.owner].items():
-                report = self.findings.warn if claim.resource.startswith("the default") else self.findings.error
+                is_default = isinstance(claim.resource, Slot) and claim.resource.kind == "default"
+                report = self.findings.warn if is_default else self.findings.error
                 report(each.owner, _refusal(each.owner, clash))
             claims = route_claims(each.route, self.context.settings.cluster_id, self.context.configs[each.balancer])
             if both := next(filter(None, (elsewhere.clash(each.owner, claim) for claim in claims)), None):
@@ -147,7 +150,7 @@ class Placer:
 
 
 def _refusal(owner: str, clash: Clash) -> str:
-    if clash.holder.startswith(f"{owner} of cluster"):
+    if isinstance(clash.holder, ForeignOwner) and clash.holder.owner == owner:
         remedy = (
             "to serve it from both, give both the same source ranges and protocol, and share it "
             '(load-balancer-service-per-cluster: "false", or a loadBalancerIP from sharedPool)'
