@@ -1,41 +1,68 @@
 """Measures the figures of docs/performance.md. Each result is saved as it comes. Keep the machine idle meanwhile."""
 
 import argparse
+import contextlib
 import json
 import os
 import re
+import socket
+import subprocess
 import sys
 import tempfile
+import time
+import traceback
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from bench import agent, figures
-from bench.report import table
+from bench import commands, data_path, traffic
+from bench.measures import Measure, tables
 from bench.world import World
-from tests.sandbox import ConsulServer, KubeServer
+from tests.sandbox import BIN, toolchain
 
-NODES = {50: 20, 500: 100, 5000: 1000}
-FIGURES = {
-    each.__name__: each
-    for each in (
-        *(figures.first, figures.plan, figures.idle, figures.watch),
-        *(figures.change, figures.preview, figures.memory, agent.agent),
-    )
+# In the order in which they run. The first leaves no state, and the second makes the state that the others use.
+COMMANDS = {
+    "write-through": commands.write_through,
+    "first": commands.first,
+    "plan": commands.plan,
+    "idle": commands.idle,
+    "change": commands.change,
+    "watch": commands.watch,
+    "watch-engine": commands.watch_engine,
+    "preview": commands.preview,
+    "up": commands.up,
+    "leak": commands.leak,
 }
-SLOW = ("first", "change", "preview")  # at the largest size, a run takes about a minute
+FIGURES = (*COMMANDS, "haproxy", "request", *traffic.FIGURES)
+ON_REQUEST = ("watch-engine", "preview", "up", "leak")
+
+
+def at_least(least):
+    def number(text):
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be at least {least}")
+        return int(text)
+
+    return number
 
 
 def parse_options():
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    parser.add_argument("--sizes", nargs="+", type=int, choices=NODES, default=list(NODES), help="numbers of Services")
-    parser.add_argument("--figures", nargs="+", choices=FIGURES, default=list(FIGURES))
-    parser.add_argument("--runs", type=int, default=5, help="of each figure and each baseline (default: 5)")
-    parser.add_argument("--slow-runs", type=int, default=3, help=f"instead, for {', '.join(SLOW)} (default: 3)")
-    parser.add_argument("--memory-size", type=int, choices=NODES, default=500, help="for memory (default: 500)")
-    parser.add_argument("--out", type=Path, default=Path(tempfile.gettempdir(), "service-exporter-bench.json"))
-    parser.add_argument("--show", type=Path, metavar="FILE", help="print the table of earlier results, and exit")
+    usual = [name for name in FIGURES if name not in ON_REQUEST]
+    add = parser.add_argument
+    add("--figures", nargs="+", choices=FIGURES, default=usual, help=f"default: all but {', '.join(ON_REQUEST)}")
+    add("--sizes", nargs="+", type=at_least(50), default=[500, 5000], help="numbers of Services (default: 500 5000)")
+    add("--ingresses", type=at_least(20), default=1000, help=f"for {', '.join(traffic.FIGURES)} (default: 1000)")
+    add("--runs", type=at_least(1), default=3, help="of a command and its baseline (default: 3)")
+    add("--slow-runs", type=at_least(1), default=1, help="instead, for first, preview and up (default: 1)")
+    add("--samples", type=at_least(1), default=7, help="of each latency (default: 7)")
+    add("--keep", type=Path, metavar="FOLDER", help="a new folder for the logs and files, which are otherwise deleted")
+    add("--out", type=Path, default=Path(tempfile.gettempdir(), "service-exporter-bench.json"))
+    add("--show", type=Path, nargs="+", metavar="FILE", help="print the tables of earlier results, and exit")
     options = parser.parse_args()
-    if min(options.runs, options.slow_runs) < 1:
-        parser.error("--runs and --slow-runs must be at least 1")
+    if max(options.sizes) > 10_000 or options.samples >= options.ingresses:
+        parser.error("--sizes can be at most 10000, and --samples must be below --ingresses")
+    if options.keep and options.keep.exists():
+        parser.error(f"--keep: {options.keep} exists")
     return options
 
 
@@ -45,34 +72,73 @@ def machine():
     return f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else 'an unnamed CPU'}, {memory:.0f} GiB"
 
 
-def measure(options, world):
-    results = {"machine": machine(), "sizes": {}}
-    for size in sorted(set(options.sizes)):
-        print(f"Creating {size} Services and {NODES[size]} Nodes", file=sys.stderr)
-        world.grow(size, NODES[size])
-        for name, figure in FIGURES.items():
-            if name not in options.figures or (name == "memory" and size != options.memory_size):
-                continue
-            load = os.getloadavg()[0]
-            found = figure(world, options.slow_runs if name in SLOW else options.runs) | {"load_before": load}
-            found = json.loads(json.dumps(found), parse_float=lambda text: round(float(text), 3))
-            results["sizes"].setdefault(str(size), {})[name] = found
-            options.out.write_text(json.dumps(results, indent=1) + "\n")
-            print(f"  {name}: {json.dumps(found)}", file=sys.stderr)
-    return results
+def set_up_network():
+    """The API server refuses pods on 127.0.0.0/8, so all of 10.0.0.0/8 becomes this namespace's own."""
+    is_down = "UP" not in subprocess.check_output([BIN / "ip", "link", "show", "lo"], text=True)
+    if not (is_down and [name for _, name in socket.if_nameindex()][:1] == ["lo"]):
+        sys.exit("Run scripts/bench, which makes a network namespace for the benchmark.")
+    subprocess.run([BIN / "ip", "link", "set", "lo", "up"], check=True)
+    subprocess.run([BIN / "ip", "route", "add", "local", "10.0.0.0/8", "dev", "lo", "src", "127.0.0.1"], check=True)
+
+
+class Results:
+    def __init__(self, out):
+        self._out, self._started = out, time.monotonic()
+        self.saved = {"setting": f"{machine()}. {toolchain.describe()}.", "measures": [], "failed": []}
+
+    def say(self, text):
+        print(f"[{time.monotonic() - self._started:4.0f} s, load {os.getloadavg()[0]:.1f}] {text}", file=sys.stderr)
+
+    def take(self, name, measures, size=0):
+        """One figure's failure does not cost the others."""
+        try:
+            for measure in measures:
+                self.saved["measures"].append(asdict(replace(measure, size=size)))
+                rounded = [[round(each, 3) for each in part] for part in (measure.values, measure.baseline) if part]
+                self.say(f"{measure.label}: {' against '.join(map(str, rounded))} {measure.unit}")
+        except Exception:
+            self.saved["failed"].append(f"{name} at {size}" if size else name)
+            self.say(f"{name} failed:\n{traceback.format_exc()}")
+        self._out.write_text(json.dumps(self.saved, indent=1) + "\n")
+
+
+def measure(root, options):
+    results, sizes = Results(options.out), sorted(set(options.sizes))
+
+    def folder(name):
+        (root / name).mkdir(parents=True)
+        return root / name
+
+    if chosen := [name for name in COMMANDS if name in options.figures]:
+        with World(folder("commands")) as world:
+            for size in sizes:
+                results.say(f"Creating {size} Services and {size // 5} Nodes")
+                world.grow(size, size // 5)
+                for name in chosen:
+                    results.take(name, COMMANDS[name](world, options), size)
+    for size in sizes if "haproxy" in options.figures else ():
+        results.take("haproxy", data_path.haproxy_memory(folder(f"haproxy-{size}"), size), size)
+    if "request" in options.figures:
+        results.take("request", data_path.request_cpu(folder("request"), options))
+    if set(traffic.FIGURES) & set(options.figures):
+        results.take("traffic", traffic.against_traefik(folder("traffic"), options))
+    results.say(f"Saved in {options.out}")
+    return results.saved
 
 
 def main():
     options = parse_options()
     if options.show:
-        results = json.loads(options.show.read_text())
+        saved = [json.loads(path.read_text()) for path in options.show]
     else:
-        with tempfile.TemporaryDirectory(prefix="bench-") as name:
-            folder = Path(name)
-            with KubeServer(folder / "kube") as kube, ConsulServer(folder / "consul") as consul:
-                results = measure(options, World(folder, kube, consul))
-        print(f"Saved in {options.out}", file=sys.stderr)
-    print(f"{results['machine']}\n\n{table(results)}")
+        set_up_network()
+        kept = options.keep and contextlib.nullcontext(options.keep.resolve())
+        with kept or tempfile.TemporaryDirectory(prefix="bench-") as root:
+            saved = [measure(Path(root), options)]
+    print(*dict.fromkeys(each["setting"] for each in saved), sep="\n")
+    print(f"\n{tables([Measure(**measure) for each in saved for measure in each['measures']])}")
+    if failed := [name for each in saved for name in each["failed"]]:
+        sys.exit(f"\nFailed: {', '.join(failed)}")
 
 
 main()

@@ -1,12 +1,13 @@
-"""Services and Nodes as large as a real cluster's. The API server adds their managed fields."""
+"""Objects as large as a real cluster's. The API server adds their managed fields."""
 
 import hashlib
 import json
 
-from tests.builders import node, service
+from tests.builders import endpoint_slice, ingress, load_balancer, node, service
 
 IMAGES = 50  # the most that a kubelet reports
 NAMESPACES = 50
+POD_PORT = 8080
 _STAMP = "2030-01-01T00:00:00Z"
 
 
@@ -14,13 +15,61 @@ def _hex(*parts):
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-def bench_service(number):
-    name = f"app-{number}"
-    labels = {f"app.kubernetes.io/{key}": name for key in ("name", "instance", "part-of")}
-    annotations = {"load-balancer-dns-name": f"{name}.example", "load-balancer-class": "internal"}
-    body = service(f"team-{number % NAMESPACES}/{name}", 20000 + number, annotations, selector=labels)
-    body["metadata"]["labels"] = labels
-    body["metadata"]["annotations"]["kubectl.kubernetes.io/last-applied-configuration"] = json.dumps(body)
+def node_address(number):
+    return f"10.1.{number // 250}.{number % 250 + 1}"
+
+
+def pod_address(number):
+    return f"10.{128 + number // 62500}.{number // 250 % 250}.{number % 250 + 1}"
+
+
+def ref(number):
+    return f"team-{number % NAMESPACES}/app-{number}"
+
+
+def host(number):
+    return f"app-{number}.example"
+
+
+def application(number):
+    """Of ten, two are Ingresses with pod backends, one is a LoadBalancer, and seven are exported, one with a route."""
+    if number % 10 < 2:
+        return behind_ingress(number)
+    if number % 10 == 2:
+        return [_as_applied(load_balancer(ref(number), 20000 + number))]
+    return [exported(number, "edge" if number % 10 == 3 else "internal")]
+
+
+def exported(number, balancer):
+    annotations = {"load-balancer-dns-name": host(number), "load-balancer-class": balancer}
+    return _as_applied(service(ref(number), 20000 + number, annotations))
+
+
+def behind_ingress(number):
+    """A Service, its EndpointSlice of three pods, and its Ingress."""
+    return [
+        _as_applied(service(ref(number), exported=False, type="ClusterIP")),
+        pods(number, [pod_address(3 * number + each) for each in range(3)]),
+        _as_applied(ingress(ref(number), (host(number), "/", f"app-{number}"))),
+    ]
+
+
+def pods(number, ready, starting=(), terminating=()):
+    conditions = [(ready, True, True, False), (starting, False, False, False), (terminating, False, True, True)]
+    endpoints = [
+        (address, "worker-0", dict(zip(("ready", "serving", "terminating"), flags, strict=True)))
+        for addresses, *flags in conditions
+        for address in addresses
+    ]
+    return endpoint_slice(ref(number), POD_PORT, *endpoints)
+
+
+def _as_applied(body):
+    metadata = body["metadata"]
+    metadata["labels"] = {f"app.kubernetes.io/{key}": metadata["name"] for key in ("name", "instance", "part-of")}
+    if body["kind"] == "Service":
+        body["spec"]["selector"] = metadata["labels"]
+    metadata.setdefault("annotations", {})["kubectl.kubernetes.io/last-applied-configuration"] = json.dumps(body)
     return body
 
 
@@ -38,7 +87,7 @@ def bench_node(number):
         "node.alpha.kubernetes.io/ttl": "0",
         "volumes.kubernetes.io/controller-managed-attach-detach": "true",
     }
-    address = f"127.1.{number // 250}.{number % 250 + 1}"
+    address = node_address(number)
     body = node(name, address, labels=labels, annotations=annotations, providerID=f"example://{zone}/{name}")
     resources = {"cpu": "16", "memory": "65842000Ki", "pods": "110", "ephemeral-storage": "209702892Ki"}
     times = {"lastHeartbeatTime": _STAMP, "lastTransitionTime": _STAMP}

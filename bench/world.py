@@ -1,79 +1,56 @@
-"""A cluster of one size, with its Consul and its stack."""
+"""A cluster, with its Consul and its stack."""
 
+import contextlib
 import itertools
 import shutil
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import quote
 
-from bench.objects import NAMESPACES, bench_node, bench_service
+from bench.objects import NAMESPACES, application, bench_node, ref
+from bench.running import run
 from exporter.model.annotations import KSE
-from tests.builders import key_of
-from tests.sandbox import Project
-from tests.sandbox.processes import Child
+from tests.builders import PREFIX, key_of
+from tests.sandbox import ConsulServer, KubeServer, Project
 
-# A child's peak starts at its parent's, so it is measured from a small one.
-_PEAK = (
-    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True); "
-    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)"
-)
+EDGE = {"address": "10.0.0.1", "httpPort": 10080, "httpsPort": 10443}
+SETTINGS = {"clusterId": "prod", "balancers": {"edge": EDGE}, "pools": {"edge": ["10.0.64.0/18"]}}
 UP = ("pulumi", "up", "--yes", "--skip-preview", "--non-interactive", "--stack", "prod")
-PREVIEW = ("pulumi", "preview", "--expect-no-changes", "--non-interactive", "--stack", "prod")
 SYNC = ("service-exporter", "sync")
 
 
-def timed(stack, *argv, expect="", cwd=None):
-    """Seconds from start to exit. It must succeed, and print `expect`."""
-    log = stack.dir / "last.log"
-    with log.open("w") as output:
-        started = time.monotonic()
-        child = Child(argv, cwd=cwd or stack.dir, env=stack.env, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
-        code = child.wait()
-        seconds = time.monotonic() - started
-    child.end()
-    if code or (expect and expect not in log.read_text()):
-        raise RuntimeError(f"{' '.join(argv)} exited {code}:\n{log.read_text()[-2000:]}")
-    return seconds
-
-
-def peak_mib(stack, *argv):
-    command = [sys.executable, "-S", "-c", _PEAK, *argv]
-    return float(subprocess.run(command, cwd=stack.dir, env=stack.env, capture_output=True, check=True).stdout)
-
-
-class World:
-    def __init__(self, folder, kube, consul):
-        self.folder, self.kube, self.consul = folder, kube, consul
-        self.services = self.nodes = 0
-        self.stack = None  # None until the current size has been imported
+class World(contextlib.ExitStack):
+    def __init__(self, folder):
+        super().__init__()
+        self.folder, self.services, self.nodes = folder, 0, 0
+        self.kube = self.enter_context(KubeServer(folder / "kube"))
+        self.consul = self.enter_context(ConsulServer(folder / "consul"))
+        self.stack = None  # None until Consul and the state hold the cluster at its present size
         self._edits = itertools.count()
-        empty = Project(folder / "empty", kube, consul)
-        (empty.dir / "__main__.py").write_text("")
-        self._empty = empty.stack("prod")
-        self._empty.up()
+        self.create({"kind": "Namespace", "metadata": {"name": f"team-{each}"}} for each in range(NAMESPACES))
 
-    def grow(self, services, nodes):
-        for number in range(NAMESPACES):
-            self.kube.apply({"kind": "Namespace", "metadata": {"name": f"team-{number}"}})
-        objects = itertools.chain(
-            map(bench_service, range(self.services, services)), map(bench_node, range(self.nodes, nodes))
-        )
+    def create(self, objects):
         with ThreadPoolExecutor(4) as pool:
-            list(pool.map(self._create, objects))
+            list(pool.map(self.kube.create, objects))
+
+    def grow(self, services, nodes, objects_of=application):
+        self.create(each for number in range(self.services, services) for each in objects_of(number))
+        self.create(map(bench_node, range(self.nodes, nodes)))
         self.services, self.nodes, self.stack = services, nodes, None
 
-    def _create(self, body):
-        namespace = body["metadata"].get("namespace")
-        self.kube.request("POST", f"/api/v1/namespaces/{namespace}/services" if namespace else "/api/v1/nodes", body)
-
-    def first_sync(self):
-        """Into an empty Consul, with a stack that has no state yet."""
+    def new_stack(self):
+        """With no state, and an empty Consul."""
         self.consul.reset()
         shutil.rmtree(self.folder / "project", ignore_errors=True)
-        self.stack = Project(self.folder / "project", self.kube, self.consul).stack("prod", {"clusterId": "prod"})
-        self.stack.init()
-        return timed(self.stack, *SYNC, expect=f"{self.services + 2} created")
+        self.stack, stack = None, Project(self.folder / "project", self.kube, self.consul).stack("prod", SETTINGS)
+        stack.init()
+        return stack
+
+    def first_sync(self):
+        stack = self.new_stack()
+        cost = run(stack, *SYNC)
+        self.stack = stack
+        return cost
 
     def imported(self):
         if self.stack is None:
@@ -81,14 +58,32 @@ class World:
         return self.stack
 
     def empty_up(self):
-        return timed(self._empty, *UP)
+        """Seconds for the engine to run a program that declares nothing."""
+        project = Project(self.folder / "empty", self.kube, self.consul)
+        (project.dir / "__main__.py").write_text("")
+        stack = project.stack("prod")
+        stack.init()
+        return run(stack, *UP).seconds
+
+    def count_keys(self):
+        with contextlib.suppress(OSError):
+            return sum("/leadership/" not in key for key in self.consul.request("GET", f"/v1/kv/{PREFIX}/?keys"))
+        return 0
 
     def edit(self):
-        """Changes one Service. Returns a test of whether Consul shows it."""
-        number = next(self._edits)
-        name, text = f"app-{number % NAMESPACES}", f"edit-{number}.example"
-        namespace = f"team-{number % NAMESPACES}"
-        patch = {"metadata": {"annotations": {f"{KSE}load-balancer-dns-name": text}}}
-        self.kube.request("PATCH", f"/api/v1/namespaces/{namespace}/services/{name}", patch)
-        key = key_of(f"{namespace}-{name}")
-        return lambda: text in self.consul.values(key)[key]
+        """Gives an exported Service with a route a new host. Returns a wait for the seconds until Consul has it."""
+        edit = next(self._edits)
+        namespace, name = ref(3 + 10 * (edit % (self.services // 10))).split("/")
+        key, text = key_of(f"{namespace}-{name}"), f"edit-{edit}.example"
+        index, started = self.consul.entries(key)[key].modify_index, time.monotonic()
+        self.kube.patch(
+            "Service", name, namespace, {"metadata": {"annotations": {f"{KSE}load-balancer-dns-name": text}}}
+        )
+
+        def published():
+            value = self.consul.request("GET", f"/v1/kv/{quote(key)}?raw&index={index}&wait=100s")
+            seconds = time.monotonic() - started
+            assert text in str(value), f"Consul never showed {text}"
+            return seconds
+
+        return published

@@ -143,6 +143,13 @@ class KubeServer(Server):
                 stored["metadata"].pop("resourceVersion")
                 self.request("PUT", f"{collection}/{metadata['name']}/status", stored | {"status": body["status"]})
 
+    def create(self, body):
+        """With one request, in a namespace that exists."""
+        return self.request("POST", self._path(body["kind"], body["metadata"].get("namespace")), body)
+
+    def patch(self, kind, name, namespace, changes):
+        return self.request("PATCH", f"{self._path(kind, namespace)}/{name}", changes)
+
     def get(self, kind, name, namespace=None):
         return self._unless_missing("GET", f"{self._path(kind, namespace or 'default')}/{name}")
 

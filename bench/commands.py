@@ -1,0 +1,150 @@
+"""The cost of each command on a cluster of one size. A figure and its baseline alternate, to share any noise."""
+
+import json
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from bench import running
+from bench.measures import Measure
+from bench.objects import ref
+from bench.running import Daemon, run
+from bench.world import SYNC, UP
+from exporter.model.annotations import KSE
+
+EVENTS = 10_000
+_PLAN = ("service-exporter", "plan")
+_PREVIEW = ("pulumi", "preview", "--expect-no-changes", "--non-interactive", "--stack", "prod")
+_LINEAR = "growth 12x"
+_BARE_PROGRAM = """
+import asyncio
+import json
+
+import pulumi
+
+stored = json.load(open("resources.json"))
+versions = {each["urn"]: each.get("inputs", {}).get("version") for each in stored if ":providers:" in each["type"]}
+for each in stored:
+    if each["type"] == "pulumi:pulumi:Stack":
+        for name, value in each["outputs"].items():
+            pulumi.export(name, value)
+    elif each["urn"] not in versions:
+        options = pulumi.ResourceOptions(version=versions[each["provider"].rpartition("::")[0]])
+        pulumi.CustomResource(each["type"], each["urn"].split("::", 3)[3], each["inputs"], options)
+# If no call is under way when a program ends, the SDK's wait is quadratic. That would flatter our figure.
+pulumi.run(lambda: asyncio.sleep(0))
+"""
+
+
+def alternating(runs, ours, baseline):
+    return zip(*[(ours(), baseline()) for _ in range(runs)], strict=True)
+
+
+def _time_and_memory(label, costs, baseline=(), against="", goal=_LINEAR):
+    yield Measure(label, "s", [each.seconds for each in costs], baseline, against, goal)
+    yield Measure(f"{label}: memory", "MiB", [each.mib for each in costs], goal=_LINEAR)
+
+
+def write_through(world, options):
+    report = run(world.new_stack(), *_PLAN, "--format", "json").output
+    keys = len(json.loads(report[report.index("{") :])["changes"])
+
+    def until_every_key():
+        stack = world.new_stack()
+        started = time.monotonic()
+        with Daemon([*SYNC, "--write-through"], stack.dir / "sync.log", stack.env) as sync:
+            sync.until(lambda: world.count_keys() >= keys, pause=0.1)
+            return time.monotonic() - started
+
+    ours, plans = alternating(options.runs, until_every_key, lambda: run(world.new_stack(), *_PLAN).seconds)
+    yield Measure("First `sync --write-through`, until every key is in Consul", "s", ours, plans, "`plan`", "2x")
+
+
+def first(world, options):
+    yield from _time_and_memory("First `sync`", [world.first_sync() for _ in range(options.slow_runs)])
+
+
+def plan(world, options):
+    stack = world.imported()
+    kubectl = ("kubectl", "get", "services,nodes,ingresses,endpointslices", "-A", "-o", "json")
+    run(stack, "kubectl", "api-resources")  # fills its discovery cache
+    ours, theirs = alternating(options.runs, lambda: run(stack, *_PLAN), lambda: run(stack, *kubectl).seconds)
+    yield from _time_and_memory("`plan`", ours, theirs, "`kubectl get`", f"1x, {_LINEAR}")
+
+
+def idle(world, options):
+    stack = world.imported()
+    ours, theirs = alternating(options.runs, lambda: run(stack, *SYNC, expect="Nothing to do"), world.empty_up)
+    yield from _time_and_memory("`sync`, nothing to do", ours, theirs, "an empty `up`")
+
+
+def _after_edit(world, *command):
+    stack, published = world.imported(), world.edit()
+    cost = run(stack, *command)
+    published()
+    return cost
+
+
+def change(world, options):
+    yield from _time_and_memory("`sync`, one change", [_after_edit(world, *SYNC) for _ in range(options.runs)])
+
+
+def _watch(world, samples, *flags):
+    with running.watch(world.imported(), *flags) as watch:
+        watch.wait_until_healthy()
+        world.edit()()  # Its first pass is over once it has published this.
+        seconds = []
+        for _ in range(samples):
+            watch.rest()
+            seconds.append(world.edit()())
+        return seconds, watch.mib()
+
+
+def watch(world, options):
+    seconds, mib = _watch(world, options.samples, "--write-through")
+    milliseconds = [1000 * each for each in seconds]
+    yield Measure("`watch --write-through`, from an edit to Consul", "ms", milliseconds, goal="growth 2x")
+    yield Measure("`watch --write-through`: memory", "MiB", [mib], goal="300 MiB")
+
+
+def watch_engine(world, options):
+    yield Measure("`watch`, from an edit to Consul", "s", _watch(world, options.runs)[0], goal=_LINEAR)
+
+
+def preview(world, options):
+    stack, bare = world.imported(), world.folder / "bare"
+    run(stack, *SYNC)  # records what `watch` has only written through
+    shutil.rmtree(bare, ignore_errors=True)
+    shutil.copytree(stack.dir, bare, symlinks=True, ignore=shutil.ignore_patterns(".sandbox"))
+    (bare / "resources.json").write_text(json.dumps(stack.state()["deployment"]["resources"]))
+    (bare / "__main__.py").write_text(_BARE_PROGRAM)
+    ours, theirs = alternating(
+        options.slow_runs, lambda: run(stack, *_PREVIEW).seconds, lambda: run(stack, *_PREVIEW, cwd=bare).seconds
+    )
+    yield Measure("`pulumi preview`", "s", ours, theirs, "a bare program", "1.15x")
+
+
+def up(world, options):
+    seconds = [_after_edit(world, *UP).seconds for _ in range(options.slow_runs)]
+    yield Measure("`pulumi up`, one change", "s", seconds, goal=_LINEAR)
+
+
+def leak(world, _options):
+    """A tenth as many events again come first, to warm it up."""
+
+    def event(number):
+        if number % 2:
+            kind, name, namespace, note = "Node", f"worker-{number % world.nodes}", None, "example.com/beat"
+        else:
+            namespace, name = ref(3 + number % 50 // 10 * 10).split("/")
+            kind, note = "Service", f"{KSE}load-balancer-dns-name"
+        world.kube.patch(kind, name, namespace, {"metadata": {"annotations": {note: f"event-{number}.example"}}})
+
+    with running.watch(world.imported(), "--write-through") as watch, ThreadPoolExecutor(2) as pool:
+        watch.wait_until_healthy()
+        sizes = []
+        for numbers in (range(EVENTS // 10), range(EVENTS // 10, EVENTS + EVENTS // 10)):
+            list(pool.map(event, numbers))
+            watch.rest()
+            sizes.append(watch.mib("VmRSS"))
+    yield Measure(f"`watch --write-through`: memory after {EVENTS:,} edits", "MiB", sizes[1:], sizes[:1], "before them")
