@@ -2,15 +2,17 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from exporter.model.balancer_keys import balancer_prefix
-from exporter.model.keys import marker_key, node_list_key
+from exporter.model.keys import marker_key, node_list_key, watch_approval_key, watch_lock_key
+from exporter.model.kinds import KINDS
 from exporter.model.settings import Settings
-from exporter.plan.needs import listed_kinds
+from exporter.plan.needs import listed_kinds, takes_certificates
 from exporter.plan.records import catalog
 from exporter.sources.ingress import parse_default_backend
+from exporter.sources.registry import SOURCES
 
 Manifest = dict[str, Any]
 Rule = dict[str, list[str]]
@@ -18,6 +20,7 @@ Rule = dict[str, list[str]]
 NAMESPACE = "service-exporter"
 _RBAC_GROUP = "rbac.authorization.k8s.io"
 _CLUSTER_WIDE = ""
+_LIST = "list"  # It includes `read`, which is not enough for a listing under enable_key_list_policy.
 _READ = ("get", "list", "watch")
 
 
@@ -28,14 +31,26 @@ def account_name(*, write: bool) -> str:
 def rbac_manifests(settings: Settings, *, write: bool) -> list[Manifest]:
     """A ServiceAccount in NAMESPACE, with its roles and their bindings."""
     name = account_name(write=write)
-    rules: dict[str, list[Rule]] = defaultdict(list)
-    for namespace, rule in _rules(settings, write):
-        if rule not in rules[namespace]:
-            rules[namespace].append(rule)
-    manifests: list[Manifest] = [
+    return [
         {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE}},
         {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": name, "namespace": NAMESPACE}},
+        *_roles(name, name, _rules(settings, write)),
     ]
+
+
+def event_rbac(settings: Settings) -> list[Manifest]:
+    """What `watch` needs besides. The Events of a Node or of the cluster go into the namespace `default`."""
+    namespaces = [*settings.namespaces, "default"] if settings.namespaces else [_CLUSTER_WIDE]
+    rules = ((namespace, _rule("Event", ["create"])) for namespace in namespaces)
+    return _roles("service-exporter-events", account_name(write=True), rules)
+
+
+def _roles(name: str, account: str, placed: Iterable[tuple[str, Rule]]) -> list[Manifest]:
+    rules: dict[str, list[Rule]] = defaultdict(list)
+    for namespace, rule in placed:
+        if rule not in rules[namespace]:
+            rules[namespace].append(rule)
+    manifests: list[Manifest] = []
     for namespace in sorted(rules):
         kind = "Role" if namespace else "ClusterRole"
         metadata = {"name": name} | ({"namespace": namespace} if namespace else {})
@@ -46,7 +61,7 @@ def rbac_manifests(settings: Settings, *, write: bool) -> list[Manifest]:
                 "kind": f"{kind}Binding",
                 "metadata": dict(metadata),
                 "roleRef": {"apiGroup": _RBAC_GROUP, "kind": kind, "name": name},
-                "subjects": [{"kind": "ServiceAccount", "name": name, "namespace": NAMESPACE}],
+                "subjects": [{"kind": "ServiceAccount", "name": account, "namespace": NAMESPACE}],
             },
         ]
     return manifests
@@ -54,7 +69,7 @@ def rbac_manifests(settings: Settings, *, write: bool) -> list[Manifest]:
 
 def consul_policy(settings: Settings, *, write: bool) -> str:
     prefix, cluster_id = settings.kv_prefix, settings.cluster_id
-    rules = [("key_prefix", f"{prefix}/", "read")]
+    rules = [("key_prefix", f"{prefix}/", _LIST)]
     if write:
         rules += [
             # The cluster's name ends these keys, and an ACL can only match how a key starts.
@@ -70,8 +85,15 @@ def consul_policy(settings: Settings, *, write: bool) -> str:
     return _hcl(rules)
 
 
+def watch_policy(settings: Settings) -> str:
+    """The writing policy, with the leader's lock and its session, and the key that approvals are put in."""
+    keys = (key(settings.kv_prefix, settings.cluster_id) for key in (watch_lock_key, watch_approval_key))
+    rules = [*(("key", key, "write") for key in keys), ("session_prefix", "", "write")]
+    return consul_policy(settings, write=True) + _hcl(rules)
+
+
 def agent_policy(kv_prefix: str, balancer: str) -> str:
-    return _hcl([("key_prefix", balancer_prefix(kv_prefix, balancer), "read")])
+    return _hcl([("key_prefix", balancer_prefix(kv_prefix, balancer), _LIST)])
 
 
 def _hcl(rules: Sequence[tuple[str, str, str]]) -> str:
@@ -82,43 +104,57 @@ def _hcl(rules: Sequence[tuple[str, str, str]]) -> str:
 
 def _rules(settings: Settings, write: bool) -> Iterator[tuple[str, Rule]]:
     """Each rule, with the namespace that it is for."""
-    yield _CLUSTER_WIDE, _rule("", "nodes", _READ)
+    yield _CLUSTER_WIDE, _rule("Node", _READ)
     # Its UID tells one cluster from another.
-    yield _CLUSTER_WIDE, _rule("", "namespaces", ["get"], "kube-system")
+    yield _CLUSTER_WIDE, _rule("Namespace", ["get"], "kube-system")
     for namespace in settings.namespaces or [_CLUSTER_WIDE]:
         yield from ((namespace, rule) for rule in _tenant_rules(settings, write))
     for balancer in settings.balancers.values():
         if balancer.default_backend:
             namespace, backend = parse_default_backend(balancer.default_backend)
             if not settings.covers(namespace):
-                yield namespace, _rule("", "services", ["get"], backend.service)
-                yield namespace, _rule("discovery.k8s.io", "endpointslices", _READ)
-                yield namespace, _rule("", "pods", _READ)
+                yield namespace, _rule("Service", ["get"], backend.service)
+                yield namespace, _rule("EndpointSlice", _READ)
+                yield namespace, _rule("Pod", _READ)
+    # A preview keeps the certificates that are published. Without `list`, a Secret must be asked for by name.
+    for namespace in _secret_namespaces(settings) if write else ():
+        yield namespace, _rule("Secret", ["get"])
     for name, agent in settings.in_cluster_balancers.items():
-        yield agent.namespace, _rule("apps", "daemonsets", _READ)
+        yield agent.namespace, _rule("DaemonSet", _READ)
         if write:
             # Server-side apply names the object, so even `create` can be limited to it.
             verbs = ["create", "patch", "delete"]
-            yield agent.namespace, _rule("apps", "daemonsets", verbs, f"service-exporter-agent-{name}")
+            yield agent.namespace, _rule("DaemonSet", verbs, f"service-exporter-agent-{name}")
+
+
+def _secret_namespaces(settings: Settings) -> list[str]:
+    """Where an Ingress could be served by a balancer that takes certificates."""
+    found: set[str] = set()
+    for balancer in settings.balancers.values():
+        if takes_certificates(balancer) and balancer.ingresses:
+            admitted = [each for each in balancer.namespaces or settings.namespaces if settings.covers(each)]
+            found.update(admitted if balancer.namespaces or settings.namespaces else [_CLUSTER_WIDE])
+    return [_CLUSTER_WIDE] if _CLUSTER_WIDE in found else sorted(found)
 
 
 def _tenant_rules(settings: Settings, write: bool) -> Iterator[Rule]:
-    kinds = listed_kinds(settings)
-    yield _rule("", "services", _READ)
-    if settings.balancers:
-        yield _rule("discovery.k8s.io", "endpointslices", _READ)
-        if write:
-            yield _rule("", "services/status", ["patch"])
-    if "Ingress" in kinds:
-        yield _rule("networking.k8s.io", "ingresses", _READ)
-        if write:
-            yield _rule("networking.k8s.io", "ingresses/status", ["patch"])
-    if "Ingress" in kinds or any(balancer.default_backend for balancer in settings.balancers.values()):
-        yield _rule("", "pods", _READ)  # for their readiness probes
+    yield _rule("Service", _READ)
+    if not settings.balancers:
+        return
+    yield _rule("EndpointSlice", _READ)
+    kinds = [kind for kind in listed_kinds(settings) if kind in SOURCES]
+    for kind in kinds:
+        if kind != "ConfigMap":  # It has no status, so its own data is patched.
+            yield _rule(kind, _READ)
+            yield from [_rule(kind, ["patch"], subresource="status")] if write else []
+    has_default_backend = any(balancer.default_backend for balancer in settings.balancers.values())
+    if has_default_backend or any(SOURCES[kind].checks_by_probe for kind in kinds):
+        yield _rule("Pod", _READ)  # for their readiness probes
     if "ConfigMap" in kinds:
-        yield _rule("", "configmaps", [*_READ, "patch"] if write else _READ)
+        yield _rule("ConfigMap", [*_READ, "patch"] if write else _READ)
 
 
-def _rule(group: str, resource: str, verbs: Sequence[str], name: str = "") -> Rule:
+def _rule(kind: str, verbs: Sequence[str], name: str = "", subresource: str = "") -> Rule:
+    resource = "/".join(filter(None, [KINDS[kind].plural, subresource]))
     named = {"resourceNames": [name]} if name else {}
-    return {"apiGroups": [group], "resources": [resource]} | named | {"verbs": list(verbs)}
+    return {"apiGroups": [KINDS[kind].group], "resources": [resource]} | named | {"verbs": list(verbs)}

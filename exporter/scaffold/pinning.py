@@ -1,12 +1,12 @@
 """Pins service-exporter, which is on no registry, so that a project installs on another machine."""
 
-import base64
-import hashlib
-import io
 import json
 import re
+import tempfile
 import zipfile
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from wheel.wheelfile import WheelFile
 
 from exporter.errors import ExporterError
 
@@ -56,24 +57,69 @@ def named_source(text: str) -> Pin:
     return _vendored(path.name, path.read_bytes())
 
 
-def dependency_pins() -> list[str]:
+def with_extras(requirement: str, extras: Sequence[str]) -> str:
+    if not extras:
+        return requirement
+    name, separator, url = requirement.partition(" @ ")
+    return f"{name}[{','.join(extras)}]{separator}{url}"
+
+
+def dependency_pins(extras: Sequence[str] = ()) -> list[str]:
     """Everything that service-exporter needs, directly or not, at the installed version."""
-    pins: dict[str, str] = {}
-    pending, seen = [(NAME, "")], set()
+    return [f"{name}=={version}" for name, version in _installed_versions(extras).items()]
+
+
+def plugin_versions(extras: Sequence[str] = ()) -> dict[str, str]:
+    """Each of Pulumi's SDKs goes with the plugin of its own name and version."""
+    versions = _installed_versions(extras).items()
+    return {name.removeprefix("pulumi-"): version for name, version in versions if name.startswith("pulumi-")}
+
+
+def uninstalled(extras: Sequence[str]) -> list[str]:
+    """The extras whose SDK is missing here, so that there is no version to pin."""
+    return [extra for extra in extras if not all(_is_installed(each.name) for each in _requirements(NAME, extra))]
+
+
+def unpinned_notes(extras: Sequence[str]) -> list[str]:
+    return [
+        f"The SDK for {extra} is not installed here, so requirements.txt asks for it without pinning it. "
+        "Once .venv is built, run `.venv/bin/service-exporter upgrade`."
+        for extra in uninstalled(extras)
+    ]
+
+
+def _installed_versions(extras: Sequence[str]) -> dict[str, str]:
+    versions: dict[str, str] = {}
+    pending, seen = [(NAME, extra) for extra in {"", *extras} - {*uninstalled(extras)}], set()
     while pending:
         name, extra = wanted = pending.pop()
         if wanted in seen:
             continue
         seen.add(wanted)
-        try:
-            distribution = metadata.distribution(name)
-        except metadata.PackageNotFoundError:
-            raise ExporterError(f"{name} is not installed, so it cannot be pinned; install {NAME} again") from None
-        pins[name] = distribution.version
-        for each in map(Requirement, distribution.requires or []):
-            if each.marker is None or each.marker.evaluate({"extra": extra}):
-                pending += [(canonicalize_name(each.name), option) for option in ("", *each.extras)]
-    return [f"{name}=={version}" for name, version in sorted(pins.items()) if name != NAME]
+        if not _is_installed(name):
+            raise ExporterError(f"{name} is not installed, so it cannot be pinned; install {NAME} again")
+        versions[name] = _distribution_facts(name)[0]
+        for each in _requirements(name, extra):
+            pending += [(canonicalize_name(each.name), option) for option in ("", *each.extras)]
+    return {name: versions[name] for name in sorted(versions) if name != NAME}
+
+
+def _requirements(name: str, extra: str) -> list[Requirement]:
+    return [each for each in _distribution_facts(name)[1] if not each.marker or each.marker.evaluate({"extra": extra})]
+
+
+def _is_installed(name: str) -> bool:
+    return bool(_distribution_facts(name)[0])
+
+
+@cache
+def _distribution_facts(name: str) -> tuple[str, list[Requirement]]:
+    """Its version, which is empty if it is not installed, and what it requires."""
+    try:
+        distribution = metadata.distribution(name)
+    except metadata.PackageNotFoundError:
+        return "", []
+    return distribution.version, list(map(Requirement, distribution.requires or []))
 
 
 def _without_credentials(url: str) -> str:
@@ -107,17 +153,9 @@ def _pack_wheel() -> tuple[str, bytes]:
         "WHEEL": _WHEEL,
     }
     files |= {f"{stem}.dist-info/{name}": (text or "").encode() for name, text in described.items()}
-    record = f"{stem}.dist-info/RECORD"
-    rows = [f"{name},sha256={_digest(data)},{len(data)}\n" for name, data in files.items()]
-    files[record] = "".join([*rows, f"{record},,\n"]).encode()
-    packed = io.BytesIO()
-    with zipfile.ZipFile(packed, "w") as archive:
-        for name, data in files.items():
-            entry = zipfile.ZipInfo(name)  # undated, so the same code gives the same bytes
-            entry.external_attr = 0o100644 << 16
-            archive.writestr(entry, data, zipfile.ZIP_DEFLATED)
-    return f"{stem}-py3-none-any.whl", packed.getvalue()
-
-
-def _digest(data: bytes) -> str:
-    return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()
+    with tempfile.TemporaryDirectory() as folder:
+        wheel = Path(folder, f"{stem}-py3-none-any.whl")
+        with WheelFile(wheel, "w") as archive:
+            for name, data in files.items():
+                archive.writestr(name, data)
+        return wheel.name, wheel.read_bytes()

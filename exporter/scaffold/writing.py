@@ -1,7 +1,8 @@
-"""Writes new files: all of them, or none."""
+"""Writes files: all of them, or none."""
 
 import os
-from collections.abc import Mapping
+import shutil
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -29,5 +30,27 @@ def write_new(root: Path, files: Mapping[str, bytes]) -> None:
                 (each.rmdir if each.is_dir() else each.unlink)()
         if isinstance(error, OSError):
             problem = f"cannot write {error.filename or path}: {error.strerror}"
-            raise ExporterError(f"{problem}; nothing was written, so repair that and run init again") from None
+            raise ExporterError(f"{problem}; nothing was written, so repair that and run it again") from None
         raise
+
+
+def replace_files(
+    root: Path, files: Mapping[str, bytes], keep: Collection[str] = (), remove: Collection[str] = ()
+) -> None:
+    """Nothing is replaced until every new file is on the disk. Each old one in `keep` stays as NAME.orig."""
+    drafts = {name: f"{os.path.realpath(root / name)}.{os.getpid()}.new" for name in files}
+    kept = {_unused(root, f"{name}.orig"): (root / name).read_bytes() for name in keep if (root / name).exists()}
+    write_new(root, {drafts[name]: data for name, data in files.items()} | kept)
+    for name, draft in drafts.items():
+        with suppress(FileNotFoundError):
+            shutil.copymode(root / name, draft)
+        os.replace(draft, os.path.realpath(root / name))
+    for name in remove:
+        (root / name).unlink()
+
+
+def _unused(root: Path, name: str) -> str:
+    """An earlier copy may hold the only trace of someone's edits."""
+    while os.path.lexists(root / name):
+        name += ".orig"
+    return name

@@ -1,4 +1,5 @@
 import sys
+from functools import partial
 
 import pytest
 
@@ -7,12 +8,12 @@ from tests.sandbox import Result
 
 
 @pytest.fixture
-def init(tmp_path, monkeypatch, capsys):
-    """Runs `service-exporter init` in this process, in tmp_path."""
+def command(tmp_path, monkeypatch, capsys):
+    """Runs `service-exporter` in this process, in tmp_path."""
     monkeypatch.chdir(tmp_path)
 
     def run(*args, check=True):
-        monkeypatch.setattr(sys, "argv", ["service-exporter", "init", *map(str, args)])
+        monkeypatch.setattr(sys, "argv", ["service-exporter", *map(str, args)])
         with pytest.raises(SystemExit) as stopped:
             main()
         result = Result(stopped.value.code or 0, *capsys.readouterr())
@@ -20,3 +21,8 @@ def init(tmp_path, monkeypatch, capsys):
         return result
 
     return run
+
+
+@pytest.fixture
+def init(command):
+    return partial(command, "init")

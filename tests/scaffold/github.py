@@ -15,10 +15,12 @@ import yaml
 from tests.scaffold.running import GIT, run, venv_with_dependencies
 
 TOKEN = "job-token"
+_NOTES = "/api/v4/projects/1/merge_requests/7/notes"
+_GITLAB_ROUTES = [(f"^(GET|POST) {_NOTES}$", r"\1 7/comments"), (f"^PUT {_NOTES}/", "PATCH comments/")]
 
 
 class Comments(ThreadingHTTPServer):
-    """Of pull request 7 in team/repo."""
+    """Of pull request 7 in team/repo, or of merge request 7 in GitLab's project 1."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -27,7 +29,7 @@ class Comments(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
     def add(self, body, kind):
-        self.comments.append({"id": len(self.comments), "body": body, "user": {"type": kind}})
+        self.comments.append({"id": len(self.comments), "body": body, "user": {"type": kind}, "author": {"id": kind}})
 
     @property
     def ours(self):
@@ -38,13 +40,17 @@ class _Handler(BaseHTTPRequestHandler):
     def answer(self):
         url = urlsplit(self.path)
         route = f"{self.command} {url.path.removeprefix('/repos/team/repo/issues/')}"
+        for theirs, ours in _GITLAB_ROUTES:
+            route = re.sub(theirs, ours, route)
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "{}").get("body", "")
         found = {}
         if self.headers["Authorization"] != f"Bearer {TOKEN}":
             return self.send_error(401)
         if len(body) > 65536:
             return self.send_error(422)
-        if route == "GET 7/comments":
+        if route == "GET /api/v4/user":
+            found = {"id": "Bot"}
+        elif route == "GET 7/comments":
             size, page = (int(parse_qs(url.query)[name][0]) for name in ("per_page", "page"))
             found = self.server.comments[size * (page - 1) : size * page]
         elif route == "POST 7/comments":
@@ -57,7 +63,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         return self.wfile.write(json.dumps(found).encode())
 
-    do_GET = do_POST = do_PATCH = answer
+    do_GET = do_POST = do_PATCH = do_PUT = answer
 
     def log_message(self, *args):
         pass

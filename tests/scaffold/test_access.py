@@ -101,6 +101,43 @@ def test_the_page_shows_what_init_writes():
     assert access.agent_policy(PREFIX, "edge") == AGENT_POLICY
 
 
+@pytest.mark.parametrize(
+    ("stack", "balancer", "where"),
+    [([], [], [None]), (["a", "b"], [], ["a", "b"]), ([], ["b"], ["b"]), (["a", "b"], ["b", "c"], ["b"])],
+)
+def test_secrets_can_only_be_got_by_the_writer_and_where_they_could_be_served(stack, balancer, where):
+    edge = {"address": "192.0.2.1", "publicKey": "age1" + "q" * 58, "namespaces": balancer}
+    values = settings(namespaces=stack, balancers={"edge": edge, "plain": {"address": "192.0.2.2"}})
+    for write, expected in ((True, where), (False, [])):
+        granted = [
+            (role["metadata"].get("namespace"), rule["verbs"])
+            for role in access.rbac_manifests(values, write=write)
+            for rule in role.get("rules", ())
+            if rule["resources"] == ["secrets"]
+        ]
+        assert granted == [(namespace, ["get"]) for namespace in expected]
+
+
+def test_the_policies_allow_listing_where_consul_asks_for_that(tmp_path):
+    server = ConsulServer(tmp_path, acl=True)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["acl"]["enable_key_list_policy"] = True
+    (tmp_path / "config.json").write_text(json.dumps(config))
+
+    def listing(policy, prefix):
+        connection = resolve_consul({"address": server.url}, {"CONSUL_HTTP_TOKEN": server.create_token(policy)})
+        return [each.key for each in ConsulClient(connection).list(prefix).entries]
+
+    server.start()
+    try:
+        server.put(key := f"{PREFIX}/balancers/edge/prod/config", "{}")
+        assert listing(POLICY, f"{PREFIX}/") == listing(AGENT_POLICY, f"{PREFIX}/balancers/edge/") == [key]
+        with pytest.raises(ConsulDenied, match='policy = "list"'):
+            listing(POLICY.replace('"list"', '"read"'), f"{PREFIX}/")
+    finally:
+        server.stop()
+
+
 def test_roles_in_some_namespaces_publish_those_and_fail_for_more(project, consul, grant):
     stack = project.stack("prod", {"clusterId": "prod", "namespaces": ["shop"]})
     stack.env |= grant(scoped_rbac())

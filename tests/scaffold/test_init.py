@@ -108,6 +108,46 @@ def test_deleted_permissions_are_written_again_from_the_settings(init):
     assert 'node "service-exporter-east"' in Path("clusters/east/consul.hcl").read_text()
 
 
+def test_outdated_files_are_named_and_can_be_rewritten(init):
+    init("--stack", "east", "--image", "fleet:2")
+    rbac = Path("clusters/east/rbac.yaml")
+    rbac.write_bytes(narrow := rbac.read_bytes().replace(b"\n", b"\r\n"))
+    assert "up to date" in init("--stack", "east", check=False).stderr
+    with open("stacks/Pulumi.east.yaml", "a") as file:
+        file.write("  exporter:balancers: {edge: {address: 192.0.2.1}}\n")
+    named = init("--stack", "east")
+    assert "consul-agent-edge.hcl" in named.stdout and rbac.read_bytes() == narrow
+    assert "clusters/east/rbac.yaml" in named.stderr and "--rewrite" in named.stderr and "cronjob" not in named.stderr
+    assert "clusters/east/rbac.yaml" in init("--stack", "east", check=False).stderr
+
+    init("--stack", "east", "--rewrite")
+    assert "ingresses" in rbac.read_text() and Path(f"{rbac}.orig").read_bytes() == narrow
+    assert '"fleet:2"' in Path("clusters/east/watch.yaml").read_text()
+    assert "up to date" in init("--stack", "east", "--rewrite").stdout
+
+
+def test_the_current_context_is_pinned_and_a_shared_one_is_pointed_out(init, tmp_path, monkeypatch):
+    (tmp_path / "kubeconfig").write_text("current-context: east-admin\n")
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
+    assert "the context east-admin" in init("--stack", "east").stdout
+    assert "Needs a look" not in init("--stack", "west", "--context", "west-admin").stdout
+    assert "The stack east reads the context 'east-admin' too" in init("--stack", "north").stdout
+    init("--stack", "files", "--set", "manifests=k8s")
+    contexts = [load_config(name, (), tmp_path).kube.context for name in ("east", "west", "north", "files")]
+    assert contexts == ["east-admin", "west-admin", "east-admin", ""]
+
+
+def test_a_new_project_gives_each_host_to_one_namespace_unless_told_otherwise(init, tmp_path):
+    init("--stack", "east", *EDGE, "--set", "balancers.open={address: 192.0.2.2, hostSharing: any}")
+    balancers = load_config("east", (), tmp_path).settings.balancers
+    assert (balancers["edge"].host_sharing, balancers["open"].host_sharing) == ("namespace", "any")
+
+
+def test_one_ci_system_can_be_chosen(init, tmp_path):
+    init("--stack", "east", "--ci", "gitlab")
+    assert ".gitlab-ci.yml" in files_in(tmp_path) and not any("github" in name for name in files_in(tmp_path))
+
+
 def test_the_source_can_be_named(init):
     init("url", "--stack", "east", "--source", "git+ssh://git@git.example.com/x.git@v1")
     assert "\nservice-exporter @ git+ssh://git@git.example.com/x.git@v1\n" in Path("url/requirements.txt").read_text()
@@ -135,8 +175,10 @@ def test_the_cron_job_is_accepted_and_its_command_publishes(init, tmp_path, kube
     kube.kubectl("apply", "-f", tmp_path / "clusters/prod/rbac.yaml")
     try:
         for name in ("prod", "plain"):
-            file = tmp_path / f"clusters/{name}/cronjob.yaml"
-            kube.kubectl("apply", "--dry-run=server", "--validate=strict", "-f", file)
+            for file in ("cronjob.yaml", "watch.yaml"):
+                kube.kubectl(
+                    "apply", "--dry-run=server", "--validate=strict", "-f", tmp_path / "clusters" / name / file
+                )
         job, kubeconfig = yaml.safe_load_all(Path("clusters/prod/cronjob.yaml").read_text())
         pod = job["spec"]["jobTemplate"]["spec"]["template"]["spec"]
         assert (job["spec"]["concurrencyPolicy"], pod["containers"][0]["image"]) == ("Forbid", "fleet:2")

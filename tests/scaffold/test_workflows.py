@@ -87,7 +87,7 @@ def test_versions_are_pinned_and_no_expression_reaches_a_shell(fleet):
     jobs.append(yaml.safe_load((fleet / ".github/actions/setup/action.yml").read_text())["runs"])
     for step in (step for job in jobs for step in job["steps"]):
         assert "${{" not in step["run"] if "run" in step else re.fullmatch(r"\./.*|.*@v\d+\.\d+\.\d+", step["uses"])
-    assert f"pulumi-core=={PULUMI_VERSION}" in (ROOT / "scripts/bootstrap").read_text()
+    assert f"pulumi-version: {PULUMI_VERSION}" in (fleet / UP).read_text()
     for file in (PREVIEW, RENDER, APPLICATION):
         assert not re.search("secrets.(UP_|PULUMI_)", (fleet / file).read_text())
 
@@ -124,6 +124,32 @@ def test_up_publishes_and_a_manual_run_approves_a_hold(github, fleet, kube, monk
 
     assert runner.run(fleet / UP, stack="es t") == {"stacks": False}
     assert "use one of east, west" in runner.log
+
+
+def test_with_the_state_a_preview_folds_pulumis_diff_under_the_report(github, fleet, kube, monkeypatch):
+    runner, consul, api = github
+    assert runner.run(fleet / UP, stack="west") == {"stacks": True, "up west": True}, runner.log
+    published = consul.values()
+    kube.apply(service("blog/web", 30099))
+    state = {
+        "vars.PREVIEW_PULUMI_BACKEND_URL": runner.context["vars.PULUMI_BACKEND_URL"],
+        "secrets.PREVIEW_PULUMI_CONFIG_PASSPHRASE": runner.context["secrets.PULUMI_CONFIG_PASSPHRASE"],
+    }
+    monkeypatch.setitem(runner.environments, "preview-west", runner.environments["preview-west"] | state)
+    assert all(runner.run(fleet / PREVIEW).values()), runner.log
+    [comment] = api.ours
+    reports, diff = comment.split("<summary><code>pulumi preview</code></summary>")
+    assert key_of("shop-web", "east") in reports and key_of("blog-web", "west") in reports
+    assert "30099" in diff and "1 to update" in diff and "refresh" not in diff
+    assert consul.values() == published
+
+
+def test_a_diff_stays_inside_its_fence_and_goes_before_any_report_does(fleet):
+    script = runpy.run_path(str(fleet / ".github/scripts/comment.py"))
+    fold = script["folded"]("````\n/merge\n" + "x" * 100_000, 1)
+    assert fold.count("\n`````\n") == 2 and "\n/merge" not in fold and "failed</summary>" in fold
+    comment = script["compose"]([f"### {at}\n\nreport {at}{fold}" for at in range(3)], "https://example.com/run")
+    assert (comment.count("\nreport "), comment.count("</details>")) == (3, 2)
 
 
 def test_render_commits_only_what_changed(github, fleet, kube, monkeypatch):
