@@ -66,7 +66,10 @@ class ConsulClient:
         wait: float = 0,
         retry: bool = True,
     ) -> urllib3.BaseHTTPResponse:
-        """Any answer but 403. `wait` is how long a blocking query may take."""
+        """Any answer but 403. Bytes are sent as they are, and any other body as JSON.
+
+        `wait` is how long a blocking query may take.
+        """
         to = self.connection
         scope = {"dc": to.datacenter, "ns": to.namespace, "partition": to.partition}
         parameters = {name: value for name, value in scope.items() if value} | dict(query or {})
@@ -77,7 +80,7 @@ class ConsulClient:
             response = self._pool.request(
                 method,
                 f"{to.url}/v1/{quote(path)}?{urlencode(parameters)}",
-                body=None if body is None else json.dumps(body),
+                body=body if body is None or isinstance(body, bytes) else json.dumps(body),
                 retries=self._retry if retry else False,
                 redirect=False,
                 timeout=urllib3.Timeout(connect=CONNECT_SECONDS, read=READ_SECONDS + wait * 1.1),

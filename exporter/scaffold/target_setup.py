@@ -8,7 +8,7 @@ from exporter.model.settings import Settings
 _VARIABLES = {
     "octavia": ("OS_AUTH_URL", "OS_REGION_NAME", "OS_APPLICATION_CREDENTIAL_ID", "OS_APPLICATION_CREDENTIAL_SECRET"),
     "gce": ("GOOGLE_CREDENTIALS",),
-    "f5": ("BIGIP_HOST", "BIGIP_USER", "BIGIP_PASSWORD"),
+    "f5": ("BIGIP_USER", "BIGIP_PASSWORD"),
     "alibaba": ("ALIBABA_CLOUD_ACCESS_KEY_ID", "ALIBABA_CLOUD_ACCESS_KEY_SECRET"),
 }
 
