@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from exporter.model import go_json
@@ -25,18 +26,59 @@ ID_PREFIX = f"{KSE}id-prefix"
 INGRESS_PARTS = tuple(f"{KSE}ingress-service-{part}" for part in ("namespace", "name", "port-name"))
 PRETEND_READY = f"{KSE}pretend-ready-until"
 
-BACKENDS = "service-exporter/backends"
-BACKEND_SELECTOR = "service-exporter/backend-selector"
-SSL_REDIRECT = "service-exporter/ssl-redirect"
+OURS = "service-exporter/"
+NGINX = "nginx.ingress.kubernetes.io/"
+UNPREFIXED = "ingress.kubernetes.io/"  # what controllers shared before each took a prefix of its own
+METALLB = ("metallb.io/", "metallb.universe.tf/")
+
+BACKENDS = f"{OURS}backends"
+BACKEND_SELECTOR = f"{OURS}backend-selector"
+SSL_REDIRECT = f"{OURS}ssl-redirect"
+STRIP_PREFIX = f"{OURS}strip-prefix"
+# Each of these means the same after our prefix as after ingress-nginx's.
+SHARED_NAMES = (
+    *(
+        "allowlist-source-range",
+        "whitelist-source-range",
+        "denylist-source-range",
+        "ssl-redirect",
+        "force-ssl-redirect",
+    ),
+    *("backend-protocol", "proxy-connect-timeout", "proxy-read-timeout", "proxy-send-timeout", "ssl-passthrough"),
+    *("canary", "canary-weight", "canary-weight-total"),
+    *("affinity", "session-cookie-name", "session-cookie-max-age", "session-cookie-expires"),
+)
+
+# The prefixes of each controller's annotations. One that starts with a dot stands for every subdomain.
+CONTROLLERS = {
+    "service-exporter": (OURS,),
+    "ingress-nginx": (NGINX,),
+    "unprefixed": (UNPREFIXED,),
+    "NGINX": ("nginx.org/", "nginx.com/", "custom.nginx.org/", "appprotect.f5.com/", "appprotectdos.f5.com/"),
+    "HAProxy": ("haproxy.org/", "haproxy.com/", "haproxy-ingress.github.io/", "haproxy.router.openshift.io/"),
+    "Traefik": ("traefik.ingress.kubernetes.io/", "traefik.frontend.", "traefik.backend.", "traefik.io/"),
+    "Kong": ("konghq.com/", "plugins.konghq.com", "configuration.konghq.com"),
+    "Contour": ("projectcontour.io/", "contour.heptio.com/"),
+    "MetalLB": METALLB,
+    "kube-vip": ("kube-vip.io/",),
+    "Google Cloud": ("cloud.google.com/", ".cloud.google.com/", "networking.gke.io/", "ingress.gcp.kubernetes.io/"),
+    "other clouds": (
+        *("service.beta.kubernetes.io/", "service.alpha.kubernetes.io/", "service.kubernetes.io/"),
+        *("kubernetes.io/ingress.", "kubernetes.io/elb.", ".ingress.kubernetes.io/", "service.k8s.alibaba/"),
+        *("loadbalancer.openstack.org/", "load-balancer.hetzner.cloud/", "kubernetes.digitalocean.com/"),
+        *("oci.oraclecloud.com/", "oci-network-load-balancer.oraclecloud.com/", "ingress.bluemix.net/"),
+    ),
+    "other controllers": (
+        *("k8s.apisix.apache.org/", "ingress.cilium.io/", "lbipam.cilium.io/", "io.cilium/lb-ipam-", "higress.io/"),
+        *("ingress.pomerium.io/", "zalando.org/skipper-", "ingress.citrix.com/", "virtual-server.f5.com/"),
+        *("ingress.appscode.com/", "getambassador.io/"),
+    ),
+}
 
 _KNOWN = (
     *(EXPORTED, CLASS, DNS_NAME, LISTEN_PORT, BACKEND_PROTOCOL, PROXY_PROTOCOL, HEALTH_CHECK_PATH, HEALTH_CHECK_PORT),
-    *(PER_CLUSTER, CUSTOM_ATTRS, ID_PREFIX, *INGRESS_PARTS, PRETEND_READY, BACKENDS, BACKEND_SELECTOR, SSL_REDIRECT),
-)
-# "exporter" also catches misspellings of our own prefixes.
-_READ_MARKS = (
-    *("exporter", "service.beta.", "service.alpha.", "cloud.google.com/", "kubernetes.io/ingress.", "nginx", "haproxy"),
-    *("traefik", "konghq.com/", "contour", "metallb", "kube-vip.io/", "ingress.kubernetes.io/", "ingress.gcp."),
+    *(PER_CLUSTER, CUSTOM_ATTRS, ID_PREFIX, *INGRESS_PARTS, PRETEND_READY, BACKENDS, BACKEND_SELECTOR, STRIP_PREFIX),
+    *(OURS + name for name in SHARED_NAMES),
 )
 BOOLEANS = dict.fromkeys(("1", "t", "T", "TRUE", "true", "True"), True)
 BOOLEANS |= dict.fromkeys(("0", "f", "F", "FALSE", "false", "False"), False)
@@ -61,7 +103,26 @@ class Options:
 
 def is_read(name: str) -> bool:
     """Whether an annotation can change a plan. The others change often and can be large, so they are not kept."""
-    return any(mark in name for mark in _READ_MARKS)
+    # "exporter" also catches misspellings of our own prefixes.
+    return "exporter" in name or controller_of(name) is not None
+
+
+def is_ours(name: str) -> bool:
+    return name in _KNOWN
+
+
+@lru_cache(maxsize=4096)
+def controller_of(name: str) -> str | None:
+    dotted = "." + name.partition(".")[2]
+    for controller, prefixes in CONTROLLERS.items():
+        if name.startswith(prefixes) or dotted.startswith(prefixes):
+            return controller
+    return None
+
+
+def spelling(annotations: Mapping[str, str], name: str) -> str:
+    """The full name under which one of `SHARED_NAMES` is set. Ours comes first, and is the answer if it is not set."""
+    return next((each for each in (OURS + name, NGINX + name, UNPREFIXED + name) if each in annotations), OURS + name)
 
 
 def is_exported(service: Service) -> bool:
@@ -131,7 +192,7 @@ def misspellings(annotations: Mapping[str, str]) -> Iterator[str]:
         if name not in _KNOWN and "exporter" in name:
             by_ending = {known.rpartition("/")[2]: known for known in _KNOWN}
             near = [by_ending[each] for each in difflib.get_close_matches(name.rpartition("/")[2], by_ending, n=1)]
-            if name.startswith((KSE, "service-exporter/")) or difflib.get_close_matches(name, near, cutoff=0.75):
+            if name.startswith((KSE, OURS)) or difflib.get_close_matches(name, near, cutoff=0.75):
                 advice = f"did you mean {near[0]}?" if near else "remove it"
                 yield f"annotation {quoted(name)} is unknown and has no effect; {advice}"
 

@@ -77,6 +77,11 @@ class Service(WithStatus):
     ip_families: tuple[str, ...]
     ip_family_policy: str
 
+    @cached_property
+    def tcp_node_ports(self) -> dict[int, int]:
+        """By the Service's own port number."""
+        return {port.port: port.node_port for port in self.ports if port.protocol == "TCP" and port.node_port}
+
     def port_named(self, name: str) -> ServicePort | None:
         return next((port for port in self.ports if port.name == name), None)
 
@@ -223,6 +228,15 @@ class Snapshot:
     @cached_property
     def ingresses(self) -> list[Ingress]:
         return sorted((each for each in self.objects if isinstance(each, Ingress)), key=lambda each: each.seniority)
+
+    @cached_property
+    def ingresses_by_path(self) -> dict[tuple[str, str, str], list[Ingress]]:
+        """By namespace, host, and path without a final slash, the oldest first."""
+        found: dict[tuple[str, str, str], list[Ingress]] = {}
+        for each in self.ingresses:
+            for place in {(each.namespace, path.host, path.path.rstrip("/")) for path in each.paths}:
+                found.setdefault(place, []).append(each)
+        return found
 
     @cached_property
     def config_maps(self) -> list[ConfigMap]:

@@ -163,7 +163,6 @@ class Route(Document):
     denied_ranges: tuple[Network, ...] = ()  # refused even if they are within `source_ranges`
     certificates: tuple[Certificate, ...] = ()
     pre_shared_certificates: tuple[Name, ...] = ()  # the names of certificates that the cloud already holds
-    requested_address: Address | None = None  # for a target whose cloud gives out the addresses
 
     @model_validator(mode="after")
     def _check_rules(self) -> Self:

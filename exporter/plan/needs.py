@@ -12,6 +12,7 @@ from exporter.model.published import Published
 from exporter.model.routes import Route, UnreadableDocument, decode
 from exporter.model.settings import Balancer, Settings
 from exporter.sources.backends import backend_mode
+from exporter.sources.draft import is_secret_name
 from exporter.sources.ingress import parse_default_backend
 from exporter.sources.registry import SOURCES, choose, claimable
 
@@ -38,10 +39,10 @@ def wanted_secrets(settings: Settings, snapshot: Snapshot) -> frozenset[str]:
     """The namespace/name of each Secret that a served object names. No other is ever read."""
     takers = {name for name, balancer in settings.balancers.items() if takes_certificates(balancer)}
     return frozenset(
-        f"{target.namespace}/{name}"
+        f"{target.namespace}/{entry.secret}"
         for target in (claimable(settings, snapshot) if takers else ())
-        for name in SOURCES[target.kind].secrets(target)
-        if choose(target, settings).balancer in takers
+        for entry in SOURCES[target.kind].tls_entries(target)
+        if is_secret_name(entry.secret) and choose(target, settings).balancer in takers
     )
 
 

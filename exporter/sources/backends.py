@@ -89,7 +89,7 @@ class BackendMaker:
         fields |= {"service": service.ref, "service_port": port.label}
         fields["affinity"] = (asker or service).affinity_seconds or None
         if mode == "pods":
-            if any(check.port == each.node_port for each in service.ports):
+            if check.port and any(check.port == each.node_port for each in service.ports):
                 check = check.model_copy(update={"port": None, "plain": False})
             return Backend(endpoints=self._pods(service, port), pods=True, check=check, **fields)
         if not port.node_port:

@@ -3,19 +3,21 @@
 import difflib
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 
 from exporter.model.exported_service import missing_service
 from exporter.model.findings import Broken, Findings, quoted
 from exporter.model.kinds import KINDS
-from exporter.model.objects import ConfigMap, Service, ServicePort
+from exporter.model.objects import ConfigMap, Service, ServicePort, Snapshot
 from exporter.model.routes import VERSION, HealthCheck, Listener, Route, Rule
 from exporter.model.selectors import parse_selector
-from exporter.model.settings import Settings
+from exporter.model.settings import Balancer, Settings
+from exporter.sources.access import Access, annotated_access, backend_access
 from exporter.sources.backends import BackendMaker
 from exporter.sources.classes import Choice, by_class, if_serving
 from exporter.sources.draft import AddressWish, Draft, checked_port
 from exporter.sources.interface import ShownLease, Source
-from exporter.sources.ports import source_ranges, tcp_ports
+from exporter.sources.ports import carried_ports, source_ranges, udp_check
 
 ADDRESS_KEY = "bind-ip"
 STATUS_KEY = "status"
@@ -44,6 +46,12 @@ class ConfigMapSource(Source[ConfigMap]):
 
     def draft(self, found: ConfigMap, choice: Choice, settings: Settings, maker: BackendMaker) -> Draft:
         return config_map_draft(found, settings, maker)
+
+    def restricted(
+        self, found: ConfigMap, route: Route, balancer: Balancer, settings: Settings, snapshot: Snapshot
+    ) -> Route:
+        service = next((snapshot.services.get(each.service) for each in route.backends.values()), None)
+        return _access(found, service, balancer).applied_to(route)
 
     def shown_lease(self, found: ConfigMap, choice: Choice) -> ShownLease:
         return ShownLease((found.data.get(ADDRESS_KEY, ""),), tenant_can_write=True)
@@ -86,6 +94,10 @@ def config_map_draft(config_map: ConfigMap, settings: Settings, maker: BackendMa
     service = maker.snapshot.services.get(name)
     if service is None:
         raise Broken(missing_service("its target Service", name, maker.snapshot))
+    access = _access(config_map, service, maker.balancer)
+    maker.findings.warn(config_map.owner, *access.warnings)
+    if access.refusals:
+        raise Broken(*access.refusals)
     bind_port = _bind_port(config_map)
     ports = _ports(config_map, service, maker)
     route = Route(
@@ -93,13 +105,33 @@ def config_map_draft(config_map: ConfigMap, settings: Settings, maker: BackendMa
         kind="ConfigMap",
         namespace=config_map.namespace,
         name=config_map.name,
-        source_ranges=source_ranges(service),
+        source_ranges=access.allowed,
         listeners=tuple(
-            Listener(protocol="tcp", port=bind_port or port.port, rules=(Rule(backend=port.label),)) for port in ports
+            Listener(
+                protocol="udp" if port.protocol == "UDP" else "tcp",
+                port=bind_port or port.port,
+                rules=(Rule(backend=port.label),),
+            )
+            for port in ports
         ),
-        backends={port.label: maker.make(service, port, HealthCheck()) for port in ports},
+        backends={
+            port.label: maker.make(service, port, udp_check(service, port) if port.protocol == "UDP" else HealthCheck())
+            for port in ports
+        },
     )
     return Draft(config_map.owner, maker.balancer_name, route, AddressWish(versions=(4,)))
+
+
+def _access(config_map: ConfigMap, service: Service | None, balancer: Balancer) -> Access:
+    own = annotated_access(config_map, balancer)
+    if service is None:
+        return own
+    behind = backend_access(service, balancer)
+    access = Access(refusals=own.refusals + behind.refusals, warnings=own.warnings + behind.warnings)
+    try:
+        return replace(access, allowed=source_ranges(service))
+    except Broken as problem:
+        return replace(access, refusals=access.refusals + problem.reasons)
 
 
 def _value(config_map: ConfigMap, key: str) -> str:
@@ -119,5 +151,9 @@ def _ports(config_map: ConfigMap, service: Service, maker: BackendMaker) -> list
         if port is None:
             known = ", ".join(each.label for each in service.ports) or "none"
             raise Broken(f"target-port-name is {quoted(name)}, but the ports of {service.ref} are {known}; name one")
-        return tcp_ports(service, [port], maker)
-    return tcp_ports(service, service.ports[: 1 if _value(config_map, "bind-port") else None], maker)
+    elif _value(config_map, "bind-port") and service.ports:
+        port, name = service.ports[0], str(service.ports[0].port)
+    else:
+        return carried_ports(service, service.ports, maker)
+    # A number stands for both of its transports, as DNS needs.
+    return carried_ports(service, [each for each in service.ports if str(each.port) == name] or [port], maker)

@@ -40,6 +40,15 @@ def checked_host(text: str, where: str) -> str:
     return host
 
 
+def wildcard_of(host: str) -> str:
+    return "*." + host.partition(".")[2]
+
+
+def is_secret_name(text: str) -> bool:
+    """The API server does not check a `secretName`, and it becomes part of a URL."""
+    return bool(re.fullmatch("[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?", text))
+
+
 def checked_path(text: str, where: str, query: bool = False) -> str:
     if len(text) > MAX_PATH_LENGTH or not re.fullmatch(CHECK_PATH_PATTERN if query else PATH_PATTERN, text):
         raise Broken(

@@ -1,24 +1,47 @@
 """Routes for Ingresses, and for a balancer's own default backend."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from exporter.model import annotations
-from exporter.model.findings import Broken, quoted
+from exporter.model.findings import Broken
 from exporter.model.kinds import KINDS
-from exporter.model.objects import INGRESS_VERSION, Ingress, IngressBackend, IngressPath
-from exporter.model.routes import VERSION, Listener, Match, Route, Rule
-from exporter.model.settings import Settings
+from exporter.model.objects import INGRESS_VERSION, Ingress, IngressBackend, Snapshot
+from exporter.model.routes import VERSION, Backend, Listener, Route, Rule
+from exporter.model.settings import Balancer, Settings
+from exporter.sources.access import (
+    Access,
+    annotated_access,
+    attribute_warnings,
+    backend_access,
+    blocked_name,
+    blocked_rule,
+    is_ignored,
+    listed_clients,
+    unless_everyone,
+    with_blocked,
+)
 from exporter.sources.backends import BackendMaker
+from exporter.sources.canaries import canary_percent, is_canary, main_of
 from exporter.sources.classes import Choice, by_class, if_serving
-from exporter.sources.draft import Draft, checked_host, checked_path, route_attributes
-from exporter.sources.ingress_backends import http_backend
-from exporter.sources.interface import Source
+from exporter.sources.draft import Draft, route_attributes
+from exporter.sources.ingress_backends import Tuning, http_backend, tuning_of
+from exporter.sources.ingress_listeners import (
+    ALLOW_HTTP,
+    ingress_listeners,
+    is_set,
+    passthrough_listeners,
+    without_plain_text,
+)
+from exporter.sources.ingress_paths import is_challenge
+from exporter.sources.ingress_rules import backend_name, ingress_rules
+from exporter.sources.interface import Source, TlsEntry
 
 INGRESS_CLASS = "kubernetes.io/ingress.class"
-ALLOW_HTTP = "kubernetes.io/ingress.allow-http"
-SECRET_NAME = r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?"  # the API server does not check a secretName
-MAX_RULES = 10_000  # more than fit in one Consul value
+PRE_SHARED = "ingress.gcp.kubernetes.io/pre-shared-cert"
+# A canary has these of its main Ingress, unless it sets them itself.
+_INHERITED = ("backend-protocol", "-timeout", "/use-regex", "/rewrite-target", "/strip-prefix")
 
 
 class IngressSource(Source[Ingress]):
@@ -36,11 +59,23 @@ class IngressSource(Source[Ingress]):
     def services(self, found: Ingress, settings: Settings) -> list[str]:
         return [f"{found.namespace}/{each.service}" for each in backends_of(found)]
 
-    def secrets(self, found: Ingress) -> list[str]:
-        return [name for name in found.tls_secrets if re.fullmatch(SECRET_NAME, name)]
+    def tls_entries(self, found: Ingress) -> list[TlsEntry]:
+        notes = found.annotations
+        if is_canary(notes) or annotations.BOOLEANS.get(notes.get(annotations.spelling(notes, "ssl-passthrough"), "")):
+            return []
+        return [TlsEntry(name, hosts) for name, hosts in zip(found.tls_secrets, found.tls, strict=False) if name]
 
     def draft(self, found: Ingress, choice: Choice, settings: Settings, maker: BackendMaker) -> Draft:
         return ingress_draft(found, maker)
+
+    def restricted(
+        self, found: Ingress, route: Route, balancer: Balancer, settings: Settings, snapshot: Snapshot
+    ) -> Route:
+        is_solver = _solver_test(rule for listener in route.listeners for rule in listener.rules)
+        route = _access(found, balancer).applied_to(route, spared=is_solver)
+        services = {name: snapshot.services.get(backend.service) for name, backend in route.backends.items()}
+        closed = {name for name, each in services.items() if each and backend_access(each, balancer).refusals}
+        return without_plain_text(found, with_blocked(route, lambda _, rule: rule.backend in closed))
 
 
 def ingress_draft(ingress: Ingress, maker: BackendMaker) -> Draft:
@@ -48,31 +83,48 @@ def ingress_draft(ingress: Ingress, maker: BackendMaker) -> Draft:
         raise Broken(
             f"Kubernetes no longer takes its apiVersion, {ingress.api_version}; convert it to {INGRESS_VERSION}"
         )
-    maker.findings.warn(ingress.owner, *annotations.misspellings(ingress.annotations))
+    access = _access(ingress, maker.balancer)
+    maker.findings.warn(ingress.owner, *annotations.misspellings(ingress.annotations), *access.warnings)
+    maker.findings.error(ingress.owner, *access.refusals)
     attributes = annotations.custom_attributes(ingress.annotations)
-    rules = _rules(ingress, maker)
-    listeners = _listeners(ingress, rules, maker)
+    maker.findings.warn(ingress.owner, *attribute_warnings(attributes, maker.balancer))
+    percent, pre_shared = canary_percent(ingress.annotations), _pre_shared(ingress, maker)
+    if percent is not None:
+        ingress = _as_canary(ingress, maker)
+    rules = ingress_rules(ingress, access, maker)
+    is_solver = _solver_test(rules)
+    if percent is not None:
+        rules = [r if is_solver(r) else r.model_copy(update={"canary": percent}) for r in rules if not r.blocked]
+    closed = _closed_backends(ingress, maker)
+    rules = [blocked_rule(r) if r.backend in closed or (access.refusals and not is_solver(r)) else r for r in rules]
+    passthrough = percent is None and is_set(ingress, "ssl-passthrough") and not access.refusals
+    if passthrough:
+        listeners = passthrough_listeners(ingress, rules, maker)
+    else:
+        listeners = ingress_listeners(ingress, rules, maker, all_secure=bool(pre_shared) and not ingress.tls)
     if not listeners:
         remedy = f"add a spec.tls, or remove {ALLOW_HTTP}" if rules else "add a rule with a path, or a defaultBackend"
         raise Broken(f"it has nothing to serve; {remedy}")
-    used = {rule.backend for listener in listeners for rule in listener.rules}
-    wanted = {_backend_name(each): each for each in backends_of(ingress)}
+    tuning = Tuning() if access.refusals else tuning_of(ingress, passthrough, maker)
     route = Route(
         version=VERSION,
         kind="Ingress",
         namespace=ingress.namespace,
         name=ingress.name,
         shared=True,
+        source_ranges=access.allowed,
+        denied_ranges=access.denied,
         listeners=tuple(listeners),
-        backends={name: http_backend(ingress.namespace, wanted[name], maker) for name in sorted(used)},
+        backends=_backends(ingress, [rule for each in listeners for rule in each.rules], tuning, maker),
         attributes=route_attributes(attributes),
+        pre_shared_certificates=pre_shared,
     )
     return Draft(ingress.owner, maker.balancer_name, route, by_rule=True)
 
 
 def default_backend_draft(setting: str, maker: BackendMaker) -> Draft:
     namespace, wanted = parse_default_backend(setting)
-    name = _backend_name(wanted)
+    name = backend_name(wanted)
     rules = (Rule(backend=name, match="fallback"),)
     route = Route(
         version=VERSION,
@@ -95,81 +147,62 @@ def backends_of(ingress: Ingress) -> list[IngressBackend]:
     return [path.backend for path in ingress.paths] + ([ingress.default_backend] if ingress.default_backend else [])
 
 
-def _backend_name(backend: IngressBackend) -> str:
-    return f"{backend.service}.{backend.port}" if backend.service else "none"
+def _access(ingress: Ingress, balancer: Balancer) -> Access:
+    access = annotated_access(ingress, balancer)
+    try:
+        allowed = listed_clients(ingress.annotations, "allowlist-source-range", "whitelist-source-range")
+        denied = listed_clients(ingress.annotations, "denylist-source-range")
+    except Broken as problem:
+        return replace(access, refusals=access.refusals + problem.reasons)
+    return replace(access, allowed=unless_everyone(allowed), denied=denied)
 
 
-def _rules(ingress: Ingress, maker: BackendMaker) -> list[Rule]:
-    found: dict[tuple[str | None, str, Match], tuple[str, Rule]] = {}
-    for path in ingress.paths:
-        rule = _rule(path)
-        written, earlier = found.setdefault((rule.host, rule.path, rule.match), (path.path, rule))
-        # The prefixes /a and /a/ match alike, and the API gives the longer one precedence.
-        if len(path.path) > len(written):
-            found[rule.host, rule.path, rule.match] = (path.path, rule)
-        elif path.path == written and earlier != rule:
-            maker.findings.warn(
-                ingress.owner,
-                f"the path {quoted(path.host + path.path)} is listed twice, and the first is used; remove one",
+def _solver_test(rules: Iterable[Rule]) -> Callable[[Rule], bool]:
+    """Tells the rules that cert-manager adds: their backend answers challenges and nothing else."""
+    others = {rule.backend for rule in rules if not is_challenge(rule.path)}
+    return lambda rule: rule.backend not in others
+
+
+def _as_canary(canary: Ingress, maker: BackendMaker) -> Ingress:
+    main = main_of(canary, maker)
+    if main is None:
+        return canary
+    inherited = {name: value for name, value in main.annotations.items() if name.endswith(_INHERITED)}
+    # An entry with no hosts puts all its rules on HTTPS, where they join whichever ones the main Ingress has.
+    return replace(canary, annotations=inherited | dict(canary.annotations), tls=((),) if main.tls else canary.tls)
+
+
+def _pre_shared(ingress: Ingress, maker: BackendMaker) -> tuple[str, ...]:
+    names = tuple(ingress.annotations.get(PRE_SHARED, "").replace(",", " ").split())
+    if names and not maker.support.takes_pre_shared:
+        if not is_ignored(PRE_SHARED, maker.balancer):
+            maker.findings.warn(ingress.owner, f"annotation {PRE_SHARED} has no effect here; use a Secret in spec.tls")
+        return ()
+    return names
+
+
+def _closed_backends(ingress: Ingress, maker: BackendMaker) -> set[str]:
+    closed = set()
+    for wanted in set(backends_of(ingress)):
+        if service := maker.snapshot.services.get(f"{ingress.namespace}/{wanted.service}"):
+            access = backend_access(service, maker.balancer)
+            maker.findings.warn(ingress.owner, *access.warnings)
+            maker.findings.error(ingress.owner, *access.refusals)
+            if access.refusals:
+                closed.add(backend_name(wanted))
+    return closed
+
+
+def _backends(ingress: Ingress, rules: list[Rule], tuning: Tuning, maker: BackendMaker) -> dict[str, Backend]:
+    used = {rule.backend for rule in rules}
+    tuned = {rule.backend for rule in rules if not is_challenge(rule.path)}
+    backends = {}
+    for wanted in dict.fromkeys(backends_of(ingress)):
+        name = backend_name(wanted)
+        if blocked_name(name) in used:
+            backends[blocked_name(name)] = Backend(
+                service=f"{ingress.namespace}/{wanted.service}", service_port=wanted.port
             )
-    rules = [rule for _, rule in found.values()]
-    if ingress.default_backend:
-        hosts = [*dict.fromkeys(checked_host(host, "a rule's host") for host in ingress.hosts), None]
-        rules += [Rule(backend=_backend_name(ingress.default_backend), host=host, match="default") for host in hosts]
-    return rules
-
-
-def _rule(path: IngressPath) -> Rule:
-    host = checked_host(path.host, "a rule's host") if path.host else None
-    text = checked_path(path.path, "a rule's path")
-    if path.type == "Exact":
-        return Rule(backend=_backend_name(path.backend), host=host, path=text, match="exact")
-    if path.type == "ImplementationSpecific":
-        text = text.removesuffix("/*")
-    return Rule(backend=_backend_name(path.backend), host=host, path=text.rstrip("/") or "/")
-
-
-def _listeners(ingress: Ingress, rules: list[Rule], maker: BackendMaker) -> list[Listener]:
-    secure = _secure_rules(ingress, rules)
-    secure_hosts = _hosts(secure)
-    listeners = []
-    if annotations.boolean(ingress.annotations, ALLOW_HTTP, True):
-        redirect = annotations.boolean(ingress.annotations, annotations.SSL_REDIRECT, False)
-        if redirect and not secure:
-            maker.findings.warn(ingress.owner, f"{annotations.SSL_REDIRECT} has no effect without TLS; add a spec.tls")
-        redirect_hosts = tuple(host for host in secure_hosts if host and redirect)
-        # A redirected host needs rules of its own, even where a wildcard would have served it.
-        plain = dict.fromkeys([*rules, *(secure if redirect else ())])
-        listeners.append(Listener(protocol="http", rules=tuple(plain), redirect_hosts=redirect_hosts))
-    elif secure and (unserved := [host for host in _hosts(rules) if host and host not in secure_hosts]):
-        maker.findings.warn(
-            ingress.owner, f"{', '.join(unserved)} has neither HTTP nor TLS; add it to spec.tls, or remove {ALLOW_HTTP}"
-        )
-    listeners.append(Listener(protocol="https", rules=tuple(secure)))
-    return [listener for listener in listeners if listener.rules]
-
-
-def _secure_rules(ingress: Ingress, rules: list[Rule]) -> list[Rule]:
-    if any(not hosts for hosts in ingress.tls):
-        return rules
-    tls_hosts = dict.fromkeys(checked_host(host, "a TLS host") for hosts in ingress.tls for host in hosts)
-    secure = [rule for rule in rules if rule.host and (rule.host in tls_hosts or _wildcard(rule.host) in tls_hosts)]
-    by_host = _hosts(rules)
-    # A TLS host without rules of its own gets those that serve it over HTTP.
-    for host in tls_hosts:
-        if host not in by_host:
-            secure += [r.model_copy(update={"host": host}) for r in by_host.get(_wildcard(host), by_host.get(None, []))]
-        if len(secure) > MAX_RULES:
-            raise Broken(f"its paths and TLS hosts make over {MAX_RULES} rules; split it")
-    return secure
-
-
-def _hosts(rules: Iterable[Rule]) -> dict[str | None, list[Rule]]:
-    found: dict[str | None, list[Rule]] = {}
-    for rule in rules:
-        found.setdefault(rule.host, []).append(rule)
-    return found
-
-
-def _wildcard(host: str) -> str:
-    return "*." + host.partition(".")[2]
+        if name in used:
+            backends[name] = http_backend(ingress.namespace, wanted, maker, tuning if name in tuned else None)
+    return dict(sorted(backends.items()))

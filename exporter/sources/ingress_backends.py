@@ -1,14 +1,19 @@
 """The backend behind an Ingress path: its protocol, and a health check taken from its pods."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
 from pydantic import ValidationError
 
 from exporter.model import annotations
 from exporter.model.exported_service import missing_service
 from exporter.model.findings import Broken, quoted
-from exporter.model.objects import IngressBackend, Service, ServicePort
+from exporter.model.objects import Ingress, IngressBackend, Service, ServicePort
 from exporter.model.published import json_object
 from exporter.model.routes import Backend, HealthCheck
 from exporter.sources.backends import BackendMaker
+from exporter.sources.tuning import backend_protocol, cookie, timeouts
 
 APP_PROTOCOLS = ("service.alpha.kubernetes.io/app-protocols", "cloud.google.com/app-protocols")
 # Whether each is TLS, and whether it is HTTP/2.
@@ -22,7 +27,30 @@ _APP_PROTOCOL = {
 }
 
 
-def http_backend(namespace: str, wanted: IngressBackend, maker: BackendMaker) -> Backend:
+@dataclass(frozen=True)
+class Tuning:
+    """What an Ingress's annotations ask of all its backends."""
+
+    protocol: tuple[bool, bool] | None = None  # None: as each Service says
+    fields: Mapping[str, Any] = field(default_factory=dict)  # of a Backend
+    passthrough: bool = False
+
+
+def tuning_of(ingress: Ingress, passthrough: bool, maker: BackendMaker) -> Tuning:
+    notes = ingress.annotations
+    if not notes:
+        return Tuning()
+    fields, affinity = timeouts(notes, maker), cookie(notes, maker)
+    if not passthrough:
+        return Tuning(backend_protocol(notes), fields | {"cookie": affinity})
+    if affinity:
+        maker.findings.warn(
+            ingress.owner, "no cookie can be set through TLS passthrough; use the Service's sessionAffinity"
+        )
+    return Tuning(None, fields, passthrough=True)
+
+
+def http_backend(namespace: str, wanted: IngressBackend, maker: BackendMaker, tuning: Tuning | None = None) -> Backend:
     """A backend that cannot be found has no servers, so only its own paths answer 503."""
     name = f"{namespace}/{wanted.service}"
     service = maker.snapshot.services.get(name)
@@ -37,11 +65,24 @@ def http_backend(namespace: str, wanted: IngressBackend, maker: BackendMaker) ->
         known = ", ".join(each.label for each in service.ports if each.protocol == "TCP") or "none"
         problem = f"the backend Service {name} has no TCP port {quoted(wanted.port)}; it has {known}"
     else:
-        tls, http2 = _protocol(service, port)
-        check = _probe_check(service, port, tls, maker)
-        return maker.make(service, port, check, for_ingress=True, tls=tls, http2=http2)
+        return _tuned(service, port, tuning or Tuning(), maker)
     maker.findings.error(maker.owner, f"{problem}. Its paths answer 503")
     return Backend(service=name, service_port=wanted.port)
+
+
+def _tuned(service: Service, port: ServicePort, tuning: Tuning, maker: BackendMaker) -> Backend:
+    if tuning.passthrough:
+        return maker.make(service, port, HealthCheck(), for_ingress=True, **tuning.fields)
+    tls, http2 = tuning.protocol or _protocol(service, port)
+    check = _probe_check(service, port, tls, maker)
+    backend = maker.make(service, port, check, for_ingress=True, tls=tls, http2=http2, **tuning.fields)
+    if backend.cookie and not backend.pods:
+        maker.findings.warn(
+            maker.owner,
+            f"its cookie keeps a browser with one node, which may still pick any pod of {service.ref}; "
+            f"set {annotations.BACKENDS}: pods on that Service",
+        )
+    return backend
 
 
 def _protocol(service: Service, port: ServicePort) -> tuple[bool, bool]:

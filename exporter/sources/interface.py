@@ -27,6 +27,12 @@ class ShownLease:
     tenant_can_write: bool = False  # so they count last, and only within the cluster's own pool
 
 
+@dataclass(frozen=True)
+class TlsEntry:
+    secret: str  # in the object's own namespace, as the tenant wrote it
+    hosts: tuple[str, ...]  # none: all of the object's
+
+
 class Source(ABC, Generic[T]):
     """A new source defines `kind` and the three abstract methods. The rest have defaults."""
 
@@ -46,8 +52,8 @@ class Source(ABC, Generic[T]):
     def draft(self, found: T, choice: Choice, settings: Settings, maker: BackendMaker) -> Draft:
         """Raises Broken if the object cannot be served as it stands."""
 
-    def secrets(self, found: T) -> Iterable[str]:
-        """The names of the TLS Secrets that it asks for, in its own namespace."""
+    def tls_entries(self, found: T) -> Iterable[TlsEntry]:
+        """The certificates that it asks for."""
         return ()
 
     def restricted(self, found: T, route: Route, balancer: Balancer, settings: Settings, snapshot: Snapshot) -> Route:

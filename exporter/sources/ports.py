@@ -5,17 +5,37 @@ from collections.abc import Sequence
 from exporter.model.fields import canonical_network
 from exporter.model.findings import Broken, quoted
 from exporter.model.objects import Service, ServicePort
+from exporter.model.routes import HealthCheck
 from exporter.sources.backends import BackendMaker
 
 SOURCE_RANGES = "service.beta.kubernetes.io/load-balancer-source-ranges"
 
 
-def tcp_ports(service: Service, ports: Sequence[ServicePort], maker: BackendMaker) -> list[ServicePort]:
-    """Those that the balancer's target can carry."""
+def carried_ports(service: Service, ports: Sequence[ServicePort], maker: BackendMaker) -> list[ServicePort]:
+    """Those that the balancer's target can carry on an address of the object's own."""
     transports = maker.support.transports
+    limit = f"serves only {' and '.join(sorted(transports))}; move that port to a Service of another class"
+    return _ports_within(transports, limit, service, ports, maker)
+
+
+def tcp_ports(service: Service, ports: Sequence[ServicePort], maker: BackendMaker) -> list[ServicePort]:
+    """Those that can be served on the balancer's shared address."""
+    limit = "serves only TCP for an exported Service; move that port to a Service of type LoadBalancer"
+    return _ports_within(frozenset({"TCP"}), limit, service, ports, maker)
+
+
+def udp_check(service: Service, port: ServicePort) -> HealthCheck:
+    """UDP has no handshake, so a TCP port of the same Service shows that a node is alive. The same number is best."""
+    if service.local and service.health_check_node_port:
+        return HealthCheck()  # which becomes kube-proxy's own check
+    return HealthCheck(port=service.tcp_node_ports.get(port.port) or next(iter(service.tcp_node_ports.values()), None))
+
+
+def _ports_within(
+    transports: frozenset[str], limit: str, service: Service, ports: Sequence[ServicePort], maker: BackendMaker
+) -> list[ServicePort]:
     refusals = [
-        f"port {port.label} of {service.ref} is {port.protocol}, and balancer {maker.balancer_name} serves only "
-        f"{' and '.join(sorted(transports))}; move that port to a Service of another class"
+        f"port {port.label} of {service.ref} is {port.protocol}, and balancer {maker.balancer_name} {limit}"
         for port in ports
         if port.protocol not in transports
     ]

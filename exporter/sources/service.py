@@ -1,22 +1,24 @@
 """Routes for exported Services and for `type: LoadBalancer` Services."""
 
-import ipaddress
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from exporter.model import annotations
 from exporter.model.annotations import Options
 from exporter.model.exported_service import find_target
-from exporter.model.fields import canonical_address
-from exporter.model.findings import Broken, quoted
+from exporter.model.findings import Broken
 from exporter.model.kinds import KINDS
-from exporter.model.objects import Service, ServicePort
+from exporter.model.objects import Service, ServicePort, Snapshot
 from exporter.model.routes import VERSION, Backend, HealthCheck, Listener, Protocol, Route, Rule
 from exporter.model.settings import Balancer, Settings
+from exporter.sources.access import Access, annotated_access, attribute_warnings, blocked_rule, is_within
+from exporter.sources.addresses import address_wish, asked_pool, pool_refusals
 from exporter.sources.backends import BackendMaker
 from exporter.sources.classes import Choice, by_class
-from exporter.sources.draft import AddressWish, Draft, checked_host, checked_path, checked_port, route_attributes
+from exporter.sources.draft import Draft, checked_host, checked_path, checked_port, route_attributes
 from exporter.sources.interface import ShownLease, Source
-from exporter.sources.ports import source_ranges, tcp_ports
+from exporter.sources.ports import carried_ports, source_ranges, tcp_ports, udp_check
+from exporter.sources.tuning import timeouts
 
 FOREIGN_CLASS = "service.beta.kubernetes.io/class"
 
@@ -35,6 +37,18 @@ class ServiceSource(Source[Service]):
 
     def draft(self, found: Service, choice: Choice, settings: Settings, maker: BackendMaker) -> Draft:
         return exported_draft(found, maker) if choice.as_exported else load_balancer_draft(found, maker)
+
+    def restricted(
+        self, found: Service, route: Route, balancer: Balancer, settings: Settings, snapshot: Snapshot
+    ) -> Route:
+        access = annotated_access(found, balancer)
+        try:
+            access = replace(access, allowed=_allowed_clients(found, _behind(found, route.backends, snapshot)))
+        except Broken as problem:
+            access = replace(access, refusals=problem.reasons)
+        name = next((name for name, each in settings.balancers.items() if each is balancer), "")
+        misplaced = pool_refusals(found, name, balancer) if route.leases else ()
+        return replace(access, refusals=access.refusals + misplaced).applied_to(route)
 
     def unclaimed_warning(self, found: Service, settings: Settings) -> str | None:
         notes = found.annotations
@@ -69,12 +83,18 @@ def as_load_balancer(service: Service, settings: Settings) -> Choice:
         return Choice(None, f"its annotation {FOREIGN_CLASS} gives it to another controller")
     if not service.load_balancer_class and service.annotations.get(annotations.CLASS):
         return Choice(None, f"its annotation {annotations.CLASS} keeps it from the default balancer")
+    pool = "" if service.load_balancer_class else asked_pool(service)
+    if pool in settings.balancers:
+        return Choice(pool, f"its address pool is {pool}")
+    if pool in settings.other_classes:
+        return Choice(None, f"its address pool {pool!r} is in otherClasses")
     return by_class(service.load_balancer_class, settings)
 
 
 def exported_draft(service: Service, maker: BackendMaker) -> Draft:
     annotations.is_exported(service)
     options = annotations.parse_options(service.annotations)
+    access = _reported_access(service, options, maker)
     ports = tcp_ports(service, service.ports, maker)
     # The annotations name one host and one port, whatever the number of the Service's ports.
     port = next((each for each in ports if each.port == options.listen_port), ports[0])
@@ -85,29 +105,39 @@ def exported_draft(service: Service, maker: BackendMaker) -> Draft:
             "split the Service, or use type: LoadBalancer, to serve them all",
         )
     listener = _shared_listener(options, port, maker.balancer)
-    backends = {port.label: _backend(service, port, options, maker)}
+    if access.refusals:
+        maker.findings.error(service.owner, *access.refusals)
+        rule = blocked_rule(listener.rules[0])
+        listener = listener.model_copy(update={"rules": (rule,)})
+        backends = {rule.backend: Backend(service=service.ref, service_port=port.label)}
+    else:
+        backends = {port.label: _backend(service, port, options, maker)}
     route = _route(service, options, [listener], backends, maker, shared=not options.per_cluster)
     return Draft(service.owner, maker.balancer_name, route)
 
 
 def load_balancer_draft(service: Service, maker: BackendMaker) -> Draft:
     options = annotations.parse_options(service.annotations)
-    protocol: Protocol = "http" if service.annotations.get(annotations.BACKEND_PROTOCOL) == "http" else "tcp"
-    ports = tcp_ports(service, service.ports, maker)
+    access = _reported_access(service, options, maker)
+    if refusals := access.refusals + pool_refusals(service, maker.balancer_name, maker.balancer):
+        raise Broken(*refusals)
+    over_tcp: Protocol = "http" if service.annotations.get(annotations.BACKEND_PROTOCOL) == "http" else "tcp"
+    ports = carried_ports(service, service.ports, maker)
     wish = address_wish(service)
-    listeners = [Listener(protocol=protocol, port=port.port, rules=(Rule(backend=port.label),)) for port in ports]
-    backends = {port.label: _backend(service, port, options, maker) for port in ports}
+    listeners, backends = [], {}
+    for port in ports:
+        is_udp = port.protocol == "UDP"
+        listeners.append(
+            Listener(protocol="udp" if is_udp else over_tcp, port=port.port, rules=(Rule(backend=port.label),))
+        )
+        backends[port.label] = (_udp_backend if is_udp else _backend)(service, port, options, maker)
     return Draft(service.owner, maker.balancer_name, _route(service, options, listeners, backends, maker), wish)
 
 
-def address_wish(service: Service) -> AddressWish:
-    try:
-        requested = canonical_address(service.load_balancer_ip) if service.load_balancer_ip else ""
-    except ValueError:
-        raise Broken(f"loadBalancerIP {quoted(service.load_balancer_ip)} is not an IP address; correct it") from None
-    versions = (6, 4) if service.ip_families[:1] == ("IPv6",) else (4, 6)
-    dual = service.ip_family_policy in ("PreferDualStack", "RequireDualStack")
-    return AddressWish(requested, versions if dual else versions[:1], service.ip_family_policy == "RequireDualStack")
+def _reported_access(service: Service, options: Options, maker: BackendMaker) -> Access:
+    access = annotated_access(service, maker.balancer)
+    maker.findings.warn(service.owner, *access.warnings, *attribute_warnings(options.attributes, maker.balancer))
+    return access
 
 
 def _shared_listener(options: Options, port: ServicePort, balancer: Balancer) -> Listener:
@@ -147,17 +177,33 @@ def _backend(service: Service, port: ServicePort, options: Options, maker: Backe
         tls=bool(target.sni),
         sni=target.sni or None,
         proxy_protocol=options.proxy_protocol,
+        **timeouts(service.annotations, maker),
     )
 
 
-def _allowed_clients(service: Service, backends: dict[str, Backend], maker: BackendMaker) -> tuple[str, ...]:
+def _udp_backend(service: Service, port: ServicePort, options: Options, maker: BackendMaker) -> Backend:
+    if options.proxy_protocol or annotations.ingress_reference(service):
+        maker.findings.warn(
+            service.owner,
+            "UDP goes straight to this Service, with no PROXY protocol and no ingress Service; if that is not meant, "
+            "remove its UDP ports",
+        )
+    return maker.make(service, port, udp_check(service, port), **timeouts(service.annotations, maker))
+
+
+def _allowed_clients(service: Service, target: Service) -> tuple[str, ...]:
     """A route through an ingress Service is no way around that Service's own source ranges."""
-    own, target = source_ranges(service), maker.snapshot.services[next(iter(backends.values())).service]
-    limit = [ipaddress.ip_network(text) for text in source_ranges(target)]
-    for network in map(ipaddress.ip_network, own if limit else ()):
-        if not any(network.network_address in each and network.broadcast_address in each for each in limit):
+    own, limit = source_ranges(service), source_ranges(target) if target is not service else ()
+    for network in own if limit else ():
+        if not is_within(network, limit):
             raise Broken(f"its source range {network} is outside those of its ingress Service {target.ref}; narrow it")
-    return own or source_ranges(target)
+    return own or limit
+
+
+def _behind(service: Service, backends: Mapping[str, Backend], snapshot: Snapshot) -> Service:
+    """The ingress Service that takes its traffic, or else itself."""
+    other = next((each.service for each in backends.values() if each.service != service.ref), service.ref)
+    return snapshot.services.get(other, service)
 
 
 def _route(
@@ -174,7 +220,7 @@ def _route(
         namespace=service.namespace,
         name=service.name,
         shared=shared,
-        source_ranges=_allowed_clients(service, backends, maker),
+        source_ranges=_allowed_clients(service, _behind(service, backends, maker.snapshot)),
         listeners=tuple(listeners),
         backends=backends,
         attributes=route_attributes(options.attributes),
