@@ -8,6 +8,7 @@ from typing import ClassVar
 
 INGRESS_VERSION = "networking.k8s.io/v1"
 FIELD_MANAGER = "service-exporter"
+WRITE_BACK_MANAGER = "service-exporter-write-back"
 _UNDATED = datetime.max.replace(tzinfo=UTC)
 
 
@@ -140,7 +141,8 @@ class ConfigMap(Namespaced):
     labels: Mapping[str, str]
     data: Mapping[str, str]
     unwritable: str  # why the API server would refuse our keys, if it would
-    patched: bool = False  # pulumi-kubernetes wrote its keys, as the first release did
+    patched: bool  # we have written to it
+    patched_by_plugin: bool = False  # by pulumi-kubernetes, as in the first release
 
 
 @dataclass(frozen=True, kw_only=True)

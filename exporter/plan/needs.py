@@ -12,6 +12,7 @@ from exporter.model.published import Published
 from exporter.model.routes import Route, UnreadableDocument, decode
 from exporter.model.settings import Balancer, Settings
 from exporter.sources.backends import backend_mode
+from exporter.sources.certificates import takes_certificates
 from exporter.sources.draft import is_secret_name
 from exporter.sources.ingress import parse_default_backend
 from exporter.sources.registry import SOURCES, choose, claimable
@@ -44,10 +45,6 @@ def wanted_secrets(settings: Settings, snapshot: Snapshot) -> frozenset[str]:
         for entry in SOURCES[target.kind].tls_entries(target)
         if is_secret_name(entry.secret) and choose(target, settings).balancer in takers
     )
-
-
-def takes_certificates(balancer: Balancer) -> bool:
-    return bool(balancer.public_key) or balancer.support.takes_certificates
 
 
 def outside_services(settings: Settings, snapshot: Snapshot) -> set[str]:

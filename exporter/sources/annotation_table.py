@@ -1,4 +1,4 @@
-"""What becomes of each controller's annotations. The first row that fits applies, and the docs' table is made from it."""
+"""What becomes of each controller's annotations. The first row that fits applies. The docs' table is made from it."""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -102,7 +102,8 @@ ROWS = (
         unless=("http,https", "https,http")),
     Row(_CLOSES, (), "conditions.* http-header-match* *path-regex *regex-path* *pathmatcher path-type rule-type",
         f"match on anything but a host and a plain path {_GATEWAY}"),
-    Row(_CLOSES, (), "*rewrite* path request-modifier permanent-redirect temporal-redirect redirect-to request-redirect",
+    Row(_CLOSES, (),
+        "*rewrite* path request-modifier permanent-redirect temporal-redirect redirect-to request-redirect",
         f"strip a prefix with service-exporter/strip-prefix, and rewrite or redirect in other ways {_GATEWAY}",
         unless=("/",)),
     Row(_CLOSES, (), "*passthrough", 'set service-exporter/ssl-passthrough: "true" on the Ingress, in its place'),

@@ -62,7 +62,7 @@ def passthrough_listeners(ingress: Ingress, rules: list[Rule], maker: BackendMak
         if other := next((rule for rule in own if rule.backend != root.backend and rule.match != "default"), None):
             maker.findings.warn(
                 ingress.owner,
-                f'with TLS passthrough the backend of "/" gets all of {host}, {quoted(other.path)} too; remove that path',
+                f'with TLS passthrough the backend of "/" gets all of {host}; remove the path {quoted(other.path)}',
             )
         secure.append(Rule(backend=root.backend, host=host, passthrough=True))
         plain.append(Rule(backend=blocked_name(root.backend), host=host))

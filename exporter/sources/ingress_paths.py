@@ -1,4 +1,4 @@
-"""An Ingress's paths. ingress-nginx reads them as regular expressions, of which the spellings of a prefix are served."""
+"""An Ingress's paths. Of ingress-nginx's regular expressions, only those that spell a prefix are served."""
 
 import re
 from collections.abc import Mapping
