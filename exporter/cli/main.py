@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from exporter.cli import agent, all_stacks, init, keygen, plan, prune, render, sync
+from exporter.cli import agent, all_stacks, init, keygen, plan, prune, render, sync, upgrade
 from exporter.errors import ExporterError
 from exporter.report.text import plain
 
@@ -26,6 +26,7 @@ for command in (
     sync.watch,
     prune.prune,
     init.init,
+    upgrade.upgrade,
     all_stacks.stacks,
     agent.agent,
     keygen.keygen,

@@ -13,15 +13,24 @@ def own_plan(run: Run) -> Plan:
     if not run.baseline:
         return run.plan
     pending = set(run.baseline.instance_changes)
+    cancelled = _cancelled(run.baseline, run.plan)
     return replace(
         run.plan,
-        changes=tuple(_between(run.baseline.entries, run.plan.entries)),
+        changes=tuple(each for each in _between(run.baseline.entries, run.plan.entries) if each.key not in cancelled),
         instance_changes=tuple(each for each in run.plan.instance_changes if each not in pending),
     )
 
 
 def pending_changes(run: Run) -> tuple[Change, ...]:
-    return (*run.baseline.changes, *run.baseline.instance_changes) if run.baseline else ()
+    if not run.baseline:
+        return ()
+    cancelled = _cancelled(run.baseline, run.plan)
+    return (*(each for each in run.baseline.changes if each.key not in cancelled), *run.baseline.instance_changes)
+
+
+def _cancelled(baseline: Plan, plan: Plan) -> set[str]:
+    """Keys that were about to be created and now never will be, so that Consul sees no change at all."""
+    return {each.key for each in baseline.changes if each.action == "create" and each.key not in plan.entries}
 
 
 def _between(before: Mapping[str, Entry], after: Mapping[str, Entry]) -> Iterator[Change]:
