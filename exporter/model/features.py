@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from exporter.model.routes import Route
+
 
 class Effect(Enum):
     WARN = auto()  # the route is served without it
     HOLD = auto()  # the object is broken, and keeps its last good route
-    CLOSE = auto()  # it is a restriction, so neither this route nor the last good one is served
+    CLOSE = auto()  # it is a restriction, so the route keeps its place and gets no servers
 
 
 @dataclass(frozen=True)
@@ -47,3 +49,44 @@ class Feature(Enum):
 
     def __init__(self, words: str, effect: Effect) -> None:
         self.words, self.effect = words, effect
+
+
+def features_of(route: Route, cloud_address: str | None = None) -> set[Feature]:
+    """`cloud_address` is what stands for an address that the cloud allocates, on a target where it does."""
+    used: list[tuple[Feature, object]] = [
+        (Feature.DENIED_RANGES, route.denied_ranges),
+        (Feature.CERTIFICATES, route.certificates),
+    ]
+    for listener in route.listeners:
+        is_alone = listener.address or (listener.port and any(rule.host is None for rule in listener.rules))
+        used += [
+            (Feature.SOURCE_RANGES if is_alone else Feature.HOST_SOURCE_RANGES, route.source_ranges),
+            (Feature.OWN_ADDRESS, listener.address),
+            (Feature.REQUESTED_ADDRESS, cloud_address and listener.address not in (None, cloud_address)),
+            (Feature.SHARED_ADDRESS_PORT, listener.port and not listener.address),
+            (Feature.TCP, listener.protocol == "tcp"),
+            (Feature.HTTP, listener.protocol in ("http", "https")),
+            (Feature.REDIRECT, listener.redirect_hosts),
+        ]
+        for rule in listener.rules:
+            used += [
+                (Feature.PASSTHROUGH if rule.passthrough else Feature.HTTPS, listener.protocol == "https"),
+                (Feature.FORBIDDEN, rule.blocked),
+                (Feature.WILDCARD_HOSTS, rule.host and rule.host.startswith("*")),
+                (Feature.STRIP_PREFIX, rule.strip_prefix),
+                (Feature.CANARY, rule.canary is not None),
+            ]
+    for backend in route.backends.values():
+        used += [
+            (Feature.POD_BACKENDS, backend.pods),
+            (Feature.BACKEND_TLS, backend.tls),
+            (Feature.BACKEND_SNI, backend.sni),
+            (Feature.BACKEND_HTTP2 if backend.tls else Feature.BACKEND_H2C, backend.http2),
+            (Feature.PROXY_PROTOCOL, backend.proxy_protocol),
+            (Feature.CLIENT_AFFINITY, backend.affinity),
+            (Feature.COOKIE_AFFINITY, backend.cookie),
+            (Feature.TIMEOUTS, backend.connect_timeout or backend.read_timeout),
+        ]
+    found = {feature for feature, value in used if value}
+    # A balancer's default backend has an HTTPS listener only to catch what other routes' HTTPS leaves.
+    return found - {Feature.HTTPS} if route.kind == "Default" else found

@@ -37,7 +37,9 @@ class Pool:
         self.ranges = sorted(parse_range(text) for text in ranges)
 
     def __contains__(self, address: str) -> bool:
-        parsed = ipaddress.ip_address(address)
+        return self.has(ipaddress.ip_address(address))
+
+    def has(self, parsed: ipaddress.IPv4Address | ipaddress.IPv6Address) -> bool:
         return any(each.version == parsed.version and each.first <= int(parsed) <= each.last for each in self.ranges)
 
     def has_version(self, version: int) -> bool:

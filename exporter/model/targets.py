@@ -41,6 +41,7 @@ class Support:
     needs_instances: bool = False  # its backends name a node's instance and zone, not only its address
     weighs_local: bool = False  # with the Local policy, it takes the nodes that hold pods, weighted by how many
     takes_certificates: bool = False  # it is given the keys of TLS Secrets as Pulumi secrets
+    takes_pre_shared: bool = False  # it takes the names of certificates that the cloud already holds
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,7 @@ class Contender:
     any_of: Sequence[Part] = ()  # each by itself, but at least one
     extras: Sequence[Part] = ()  # each by itself
     inherits: Collection[Hashable] = ()  # resources for which other clusters' claims do not stop it
+    barred: Mapping[Claim, "Clash"] = field(default_factory=dict)  # what the operator's policy keeps from it
 
     @cached_property
     def claims(self) -> list[Claim]:
@@ -49,6 +50,7 @@ class Contender:
 class Clash:
     resource: Hashable
     holder: Holder
+    by_policy: bool = False  # the holder has not the same resource, but requests that it would take
 
 
 class Ledger:
@@ -118,7 +120,7 @@ def _round(
         new = [claim for claim in contender.claims if claim not in has]
         clashes = {claim: clash for claim in new if (clash := _clash(contender, claim, ledger, elsewhere))}
         granted: Sequence[Claim] = new
-        denied, fatal = judge_parts(contender, clashes)
+        denied, fatal = _judge(contender, {**contender.barred, **clashes})
         if fatal:
             outcome.losers[owner] = fatal
             granted = incumbents.if_broken(owner)
@@ -140,7 +142,7 @@ def _clash(contender: Contender, claim: Claim, ledger: Ledger, elsewhere: Ledger
     return here if here or claim.resource in contender.inherits else elsewhere.clash(contender.owner, claim)
 
 
-def judge_parts(contender: Contender, clashes: Mapping[Claim, Clash]) -> tuple[dict[Claim, Clash], Clash | None]:
+def _judge(contender: Contender, clashes: Mapping[Claim, Clash]) -> tuple[dict[Claim, Clash], Clash | None]:
     """The parts that it does not get, and the clash that makes it a loser, if one does."""
     if not clashes:
         return {}, None

@@ -1,14 +1,17 @@
 """The stack's outputs. They describe what is published, never what changed, so a second run leaves them alone."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from exporter.model.fields import UNASSIGNED
 from exporter.model.keys import is_service_key
 from exporter.plan.result import Plan, ServedRoute
 
+# By balancer and `Route.object`: what stands for the address that a cloud allocates. A route without one is left out.
+Allocations = Mapping[tuple[str, str], Any]
 
-def stack_outputs(plan: Plan, datacenter: str) -> dict[str, Any]:
+
+def stack_outputs(plan: Plan, datacenter: str, allocated: Allocations | None = None) -> dict[str, Any]:
     settings = plan.settings
     records = [e for key, e in plan.entries.items() if is_service_key(settings.kv_prefix, settings.cluster_id, key)]
     outputs: dict[str, Any] = {
@@ -24,22 +27,40 @@ def stack_outputs(plan: Plan, datacenter: str) -> dict[str, Any]:
         outputs["catalogInstances"] = len(plan.instances)
     if settings.balancers:
         outputs["routes"] = len(plan.routes)
-        outputs["addresses"] = {each.owner: list(each.route.leases) for each in plan.routes if each.route.leases}
-        outputs["hosts"] = served_hosts(plan)
+        outputs["addresses"] = own_addresses(plan, allocated)
+        outputs["hosts"] = served_hosts(plan, allocated)
         outputs["firewall"] = {name: _openings(name, plan.routes) for name in settings.balancers}
     return outputs
 
 
-def served_hosts(plan: Plan) -> dict[str, list[str]]:
+def own_addresses(plan: Plan, allocated: Allocations | None = None) -> dict[str, list[Any]]:
+    """By owner: the addresses that an object has to itself."""
+    found = {
+        each.owner: [known for lease in each.route.leases for known in _known(lease, each, plan, allocated)]
+        for each in plan.routes
+    }
+    return {owner: addresses for owner, addresses in found.items() if addresses}
+
+
+def served_hosts(plan: Plan, allocated: Allocations | None = None) -> dict[str, list[Any]]:
     """The addresses at which each host is served."""
-    found: dict[str, set[str]] = {}
+    found: dict[str, dict[Any, None]] = {}
     for each in plan.routes:
         for listener in each.route.listeners:
-            address = listener.address or plan.settings.balancers[each.balancer].address
-            for rule in listener.rules:
-                if rule.host:
-                    found.setdefault(rule.host, set()).add(address)
-    return {host: sorted(found[host]) for host in sorted(found)}
+            addresses = _known(
+                listener.address or plan.settings.balancers[each.balancer].address, each, plan, allocated
+            )
+            for rule in listener.rules if addresses else ():
+                if rule.host and rule.canary is None:
+                    found.setdefault(rule.host, {}).update(dict.fromkeys(addresses))
+    return {host: sorted(found[host], key=lambda each: each if isinstance(each, str) else "") for host in sorted(found)}
+
+
+def _known(address: str, served: ServedRoute, plan: Plan, allocated: Allocations | None) -> list[Any]:
+    if not plan.settings.balancers[served.balancer].support.allocates_addresses:
+        return [address]
+    given = (allocated or {}).get((served.balancer, served.route.object))
+    return [] if given is None else [given]
 
 
 def _openings(balancer: str, routes: Sequence[ServedRoute]) -> dict[str, list[int]]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from exporter.model.findings import Findings
 from exporter.model.objects import ConfigMap, Namespaced, WithStatus
+from exporter.model.targets import CLOUD_ADDRESS
 from exporter.plan.result import ServedRoute, Status, WriteBack
 from exporter.plan.routing.context import Context
 from exporter.sources.classes import Choice
@@ -26,23 +27,25 @@ def plan_feedback(
         addresses = restored.get(target.owner, ())
         if served:
             addresses = served.route.leases or (context.configs[served.balancer].address,)
-        key = served.key if served else None
+            addresses = (CLOUD_ADDRESS,) if served.balancer in context.allocating else addresses
+        key, balancer = (served.key, served.balancer) if served else (None, "")
         source = SOURCES[target.kind]
         if isinstance(target, WithStatus) and source.has_status(target, context.settings):
             if addresses and _may_write(target, addresses, findings):
-                statuses.append(Status(target, addresses, key))
+                statuses.append(Status(target, addresses, key, balancer))
         elif isinstance(target, ConfigMap):
             data = source.write_back(target, addresses, errors.get(target.owner), findings)
-            write_backs += [] if data is None else [WriteBack(target, data, key)]
+            write_backs += [] if data is None else [WriteBack(target, data, key, balancer)]
     return statuses, write_backs
 
 
 def _may_write(target: WithStatus, addresses: tuple[str, ...], findings: Findings) -> bool:
     current = target.status
     if current.addresses and not current.ours and current.addresses != addresses:
+        where = "an address that the cloud gives it" if CLOUD_ADDRESS in addresses else ", ".join(addresses)
         findings.warn(
             target.owner,
             f"another controller wrote {', '.join(current.addresses)!r} to its status, which is left alone; it is "
-            f"served on {', '.join(addresses)}; stop that controller and clear the status",
+            f"served on {where}; stop that controller and clear the status",
         )
     return current.ours or not current.addresses
