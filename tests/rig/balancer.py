@@ -148,7 +148,7 @@ class Rig(contextlib.ExitStack):
         self.callback(process.end)
         eventually(lambda: process.poll() is not None or fetch(self.http, "probe.invalid").status)
         assert process.poll() is None
-        process.warnings = rendered.warnings
+        process.warnings, process.rendered = rendered.warnings, rendered
         return process
 
     def until(self, condition):

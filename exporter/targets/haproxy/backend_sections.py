@@ -1,53 +1,92 @@
-"""HAProxy backends: one for each cluster that serves a rule, so that each has its own checks, TLS and share."""
+"""HAProxy backends. Each cluster has its own, so that each has its own checks, TLS and share."""
 
-import hashlib
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from exporter.model.routes import Backend
-from exporter.targets.haproxy.merge import Part
+from exporter.model.claims import socket_text
+from exporter.model.routes import Backend, HealthCheck
+from exporter.targets.haproxy.parts import Part
 from exporter.targets.haproxy.reader import ClusterRoute
-from exporter.targets.haproxy.servers import Server, servers_of, stable_ids
+from exporter.targets.haproxy.servers import Server, is_hashed, servers_for, stable_ids
 from exporter.targets.haproxy.template_blocks import Block, Overrides
 from exporter.targets.haproxy.templating import render_template
 
-_MAX_NAME = 160
+_KUBE_PROXY_PORT = 10256
+
+
+class Watching(NamedTuple):
+    """What a running agent wants to learn from HAProxy."""
+
+    counters: bool = False
+    access_log: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class BackendSection:
+    """A backend, as one route uses it."""
+
     name: str
     source: ClusterRoute
     backend: Backend
     servers: list[Server]
     text: str
     used_attributes: frozenset[str]
+    key: str = ""  # its name within the route
+    mode: str = "http"
+    head: str = ""  # the text without its servers
+    server_lines: Mapping[str, str] = field(default_factory=dict)  # the words after `server NAME`
+    counter: str | None = None  # the route's key in the table `routes`, if the backend's own counters are not its alone
+    check_host: str | None = None  # its entry in checks.map
 
 
-def backend_section(part: Part, overrides: Overrides | None) -> BackendSection:
-    """With no `overrides` the route is refused: it keeps its place and has no servers."""
-    source, route = part.source, part.source.route
-    backend = route.backends[part.backend]
-    name = _name(part)
-    servers = servers_of(source, backend) if overrides else []
+def sections_of(
+    parts: tuple[Part, ...], limit: int | None, overrides: Overrides, watching: Watching
+) -> list[BackendSection]:
+    """One backend, once for each route that uses it. A refused route keeps its place and has no servers."""
+    first = parts[0]
+    name, source, backend = first.name, first.source, first.wanted
     block = Block()
-    if overrides:
-        about = {"name": name, "mode": part.mode, "service": backend.service, "port": backend.service_port}
-        block = overrides.render("backend", route.attributes, route=route_variables(source), backend=about)
+    if first.mode != "udp" and not first.refused:
+        about = {"name": name, "mode": first.mode, "service": backend.service, "port": backend.service_port}
+        block = overrides.render("backend", source.route.attributes, route=route_variables(source), backend=about)
     sni = backend.sni if backend.sni and not backend.sni.startswith("*") else None
-    text = render_template(
-        "backend.cfg.j2",
-        name=name,
-        mode=part.mode,
+    check_host = backend.check.host or sni
+    mapped_host = None
+    if backend.check.path and not check_host and first.shareable:
+        mapped_host = next((part.first_host for part in parts if part.first_host), "localhost")
+    head = render_template(
+        "udp-checks.cfg.j2" if first.mode == "udp" else "backend.cfg.j2",
+        part=first,
         backend=backend,
-        check=backend.check,
-        check_host=backend.check.host or sni or _first_host(part) or "localhost",
+        check=_udp_check(backend) if first.mode == "udp" else backend.check,
+        check_host=None if mapped_host else check_host or first.first_host or "localhost",
         sni=sni,
-        source_ranges=route.source_ranges,
-        redirect_hosts=sorted({host for listener in route.listeners for host in listener.redirect_hosts}),
-        https_port=_https_port(source),
+        watching=watching,
         operator_lines=block.lines,
     )
-    return BackendSection(name, source, backend, servers, text + _server_lines(servers, backend), block.used)
+    servers = servers_for(parts, limit)
+    lines = _server_lines(servers, is_hashed(first))
+    # The template does not write these, because there may be hundreds of thousands of them.
+    text = head + "".join([f"    server {server} {words}\n" for server, words in lines.items()])
+    counted = watching.counters and first.shareable
+    return [
+        BackendSection(
+            name=name,
+            source=user,
+            backend=part.wanted,
+            servers=servers,
+            text=text,
+            used_attributes=block.used,
+            key=part.backend,
+            mode=first.mode,
+            head=head,
+            server_lines=lines,
+            counter=f"{user.route.object}|{user.cluster}" if counted else None,
+            check_host=mapped_host,
+        )
+        for user, part in {part.source: part for part in parts}.items()
+    ]
 
 
 def route_variables(source: ClusterRoute) -> dict[str, str]:
@@ -55,29 +94,17 @@ def route_variables(source: ClusterRoute) -> dict[str, str]:
     return {"kind": route.kind, "namespace": route.namespace, "name": route.name, "cluster": source.cluster}
 
 
-def _name(part: Part) -> str:
-    route = part.source.route
-    name = ":".join([route.kind.lower(), route.namespace, route.name, part.backend, part.source.cluster, part.mode])
-    if len(name) <= _MAX_NAME:
-        return name
-    return f"{name[: _MAX_NAME - 33]}:{hashlib.sha256(name.encode()).hexdigest()[:32]}"
+def _udp_check(backend: Backend) -> HealthCheck | None:
+    """UDP cannot be probed, so a TCP port stands in. Pods without one are trusted to be ready."""
+    if (backend.check.port or 0) > 0:
+        return backend.check
+    return None if backend.pods else HealthCheck(port=_KUBE_PROXY_PORT)
 
 
-def _first_host(part: Part) -> str | None:
-    rules = (rule for listener in part.source.route.listeners for rule in listener.rules)
-    return next((each.host for each in rules if each.backend == part.backend and "*" not in (each.host or "*")), None)
-
-
-def _https_port(source: ClusterRoute) -> int:
-    ports = (listener.port for listener in source.route.listeners if listener.protocol == "https")
-    return next(ports, None) or source.config.https_port
-
-
-def _server_lines(servers: list[Server], backend: Backend) -> str:
-    """Not in the template: there may be hundreds of thousands of them."""
-    ids = stable_ids(servers) if backend.affinity else {}
-    return "".join(
-        f"    server {name} {f'[{address}]' if ':' in address else address}:{port}"
-        f"{f' weight {weight}' if weight != 1 else ''}{f' id {ids[name]}' if ids else ''}\n"
+def _server_lines(servers: list[Server], hashed: bool) -> dict[str, str]:
+    ids = stable_ids(servers) if hashed else {}
+    return {
+        name: f"{socket_text(address, port)}{f' weight {weight}' if weight != 1 else ''}"
+        f"{f' id {ids[name]}' if ids else ''}"
         for name, address, port, weight in servers
-    )
+    }

@@ -1,5 +1,6 @@
 """Makes any text one word of an HAProxy file, or refuses it."""
 
+import hashlib
 import re
 from typing import Any
 
@@ -46,3 +47,8 @@ def literal(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [literal(each) for each in value]
     return Literal(value) if isinstance(value, str) else value
+
+
+def digest(*texts: str, length: int = 24) -> str:
+    """Stands for any text in a name. At the default length, no tenant can make one that equals another's."""
+    return hashlib.sha256("\0".join(texts).encode(errors="replace")).hexdigest()[:length]

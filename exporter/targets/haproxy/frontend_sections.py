@@ -1,106 +1,101 @@
-"""HAProxy frontends, and the maps that take a request to its clusters' backends."""
+"""HAProxy frontends."""
 
-from collections.abc import Mapping
+import re
 from typing import NamedTuple
 
 from exporter.model.claims import socket_text
-from exporter.model.routes import Protocol, Rule
-from exporter.targets.haproxy.backend_sections import BackendSection, route_variables
-from exporter.targets.haproxy.merge import Frontend, MergedRule, Part, Socket
+from exporter.targets.haproxy.backend_sections import Watching, route_variables
+from exporter.targets.haproxy.escaping import digest
+from exporter.targets.haproxy.maps import only_backend
+from exporter.targets.haproxy.merged import Frontend
+from exporter.targets.haproxy.ranges import Ranges
 from exporter.targets.haproxy.reader import ClusterRoute
 from exporter.targets.haproxy.template_blocks import Block, Overrides
 from exporter.targets.haproxy.templating import render_template
 
-HOSTS_HEADER = "# FRONTEND|HOST, for each host that has rules.\n"
-PATHS_HEADER = (
-    "# FRONTEND|HOST|/PATH/ (and ? if exact), then how to choose a cluster, then each one's backend and weight.\n"
-    "# The longest key that starts a request's own wins.\n"
-)
+_CLIENT_TIMEOUT = 60
+_CONNECTION_RULE = re.compile(r"tcp-request\s+connection\b")
+_FOR_CONNECTIONS = re.compile(rf"{_CONNECTION_RULE.pattern}|acl\s|stick-table\s")
+_EXPECTS_HEADER = re.compile(rf"{_CONNECTION_RULE.pattern}\s+expect-")
 
 
-class Shares(NamedTuple):
-    """The backends that share a rule's traffic."""
+class Surroundings(NamedTuple):
+    """What every frontend of a balancer has in common."""
 
-    sticky: bool
-    weights: tuple[tuple[str, int], ...]
-
-    def __str__(self) -> str:
-        pairs = (f"{name};{weight}" for name, weight in self.weights)
-        return ";".join(["by-client" if self.sticky else "random", *pairs])
+    clusters: int
+    has_certificates: bool
+    strict_sni: bool
+    watching: Watching
 
 
-def shares_of(target: MergedRule, sections: Mapping[Part, BackendSection]) -> Shares:
-    """A drained cluster gets traffic only when no other has servers for the rule."""
-    every = [sections[part] for part in target.parts]
-    able = [each for each in every if each.servers] or every[:1]
-    chosen = [each for each in able if each.source.config.weight] or able
-    weights = tuple((each.name, each.source.config.weight or 1) for each in chosen)
-    return Shares(any(each.backend.affinity for each in chosen), weights)
+def owner_of(frontend: Frontend) -> ClusterRoute | None:
+    """The route whose attributes the operator's block gets."""
+    parts = (part for key in frontend.keys for part in frontend.targets[key].parts) if frontend.exclusive else ()
+    return next((part.source for part in parts if not part.refused), None)
 
 
-def map_entries(frontend: Frontend, shares: list[Shares]) -> tuple[dict[str, str], dict[str, str]]:
-    """The lines of hosts.map and paths.map. `shares` follows the order of the frontend's targets."""
-    hosts: dict[str, str] = {}
-    paths: dict[str, str] = {}
-    name = frontend.name
-    for target, share in zip(frontend.targets.values(), shares, strict=True):
-        rule = target.rule
-        if rule.host and rule.match != "fallback":
-            hosts[f"{name}|{rule.host}"] = rule.host
-        paths.setdefault(f"{name}|{_path_key(rule)}", str(share))
-    return hosts, paths
-
-
-def _path_key(rule: Rule) -> str:
-    """A request's key is its host and path and `/?`. No path holds a `?`, so only an exact rule reaches the end."""
-    host = f"{rule.host or '*'}|"
-    match rule.match:
-        case "exact":
-            return f"{host}{rule.path}/?"
-        case "prefix":
-            return f"{host}{rule.path.rstrip('/')}/"
-        case "default":
-            return host
-        case "fallback":
-            return ""
-
-
-def map_text(header: str, entries: Mapping[str, str]) -> str:
-    return header + "".join(f"{key} {value}\n" for key, value in sorted(entries.items()))
-
-
-def frontend_section(
-    name: str,
-    socket: Socket,
-    protocol: Protocol,
-    source_ranges: tuple[str, ...],
-    only: Shares | None,
-    width: int,
-    strict_sni: bool,
-    owner: ClusterRoute | None,
-    overrides: Overrides | None,
+def section_of(
+    frontend: Frontend, owner: ClusterRoute | None, overrides: Overrides, around: Surroundings
 ) -> tuple[str, frozenset[str]]:
-    """The text, and the owner's attributes that the operator's block used.
+    """The text, and the owner's attributes that the operator's block used."""
+    return frontend_text(frontend, owner, overrides, around, _common_ranges(frontend), only_backend(frontend))
 
-    `only` is where a TCP frontend sends everything. `width` is the most clusters that any rule has.
-    """
+
+def frontend_text(
+    frontend: Frontend,
+    owner: ClusterRoute | None,
+    overrides: Overrides,
+    around: Surroundings,
+    ranges: tuple[Ranges, ...],
+    only: str | None,
+) -> tuple[str, frozenset[str]]:
+    (address, port), protocol = frontend.socket, frontend.protocol
     block = Block()
-    if overrides:
+    if owner or not frontend.exclusive:
         mode = "tcp" if protocol == "tcp" else "http"
-        about = {"name": name, "mode": mode, "protocol": protocol, "address": socket[0], "port": socket[1]}
+        about = {"name": frontend.name, "mode": mode, "protocol": protocol, "address": address, "port": port}
         attributes, route = (owner.route.attributes, route_variables(owner)) if owner else ({}, None)
         block = overrides.render("frontend", attributes, route=route, frontend=about)
-    text = render_template(
-        "frontend.cfg.j2",
-        name=name,
-        socket=socket_text(*socket),
-        port=socket[1],
-        protocol=protocol,
-        restricted=bool(source_ranges),
-        allowed=[each for each in source_ranges if (":" in each) == (":" in socket[0])],
-        only=only,
-        width=width,
-        strict_sni=strict_sni,
-        operator_lines=block.lines,
-    )
+    variables = {
+        "name": frontend.name,
+        "socket": socket_text(address, port),
+        "port": port,
+        "protocol": protocol,
+        "around": around,
+        "ranges": ranges,
+        # A shared frontend is ready for every cluster, so that a rule can gain one without a reload.
+        "width": max(len(rule.parts) for rule in frontend.targets.values()) if frontend.exclusive else around.clusters,
+        "operator_lines": block.lines,
+    }
+    if protocol == "tcp":
+        return render_template("tcp.cfg.j2", **variables, only=only), block.used
+    variables |= {"client_timeout": _client_timeout(frontend), "inner": None}
+    if not frontend.passes_tls_through:
+        return render_template("http.cfg.j2", **variables), block.used
+    # Behind the frontend that reads the SNI, connection rules would see its address and not the client's.
+    outer_lines = [line for line in block.lines if _FOR_CONNECTIONS.match(line)]
+    inner_lines = [
+        _CONNECTION_RULE.sub("tcp-request session", line, 1) if _CONNECTION_RULE.match(line) else line
+        for line in block.lines
+        if not _EXPECTS_HEADER.match(line)
+    ]
+    variables["inner"] = f"abns@service-exporter-{digest(frontend.name)}"
+    text = render_template("passthrough.cfg.j2", **variables | {"operator_lines": outer_lines})
+    if around.has_certificates:
+        text += "\n" + render_template("http.cfg.j2", **variables | {"operator_lines": inner_lines, "ranges": ()})
     return text, block.used
+
+
+def _common_ranges(frontend: Frontend) -> tuple[Ranges, ...]:
+    """A port that belongs to one object closes other clients' connections at once."""
+    lists = {part.handling.ranges for part in frontend.parts} if frontend.exclusive else set()
+    return lists.pop() if len(lists) == 1 else ()
+
+
+def _client_timeout(frontend: Frontend) -> int | None:
+    """A gRPC stream keeps its request open, so its client must be allowed to stay quiet too.
+
+    HAProxy 2.6 can set that only for a whole frontend.
+    """
+    longest = max((part.quiet_client_seconds for part in frontend.parts), default=0)
+    return max(longest, _CLIENT_TIMEOUT) if longest else None

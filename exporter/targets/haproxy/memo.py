@@ -1,12 +1,17 @@
-"""A cache that forgets what a whole round did not use."""
+"""Caches that let a small change cost little, and that forget what is no longer served."""
 
 from collections.abc import Callable, Hashable
+from functools import wraps
 from typing import Any, TypeVar, cast
+from weakref import WeakKeyDictionary
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 
 class Memo:
+    """Forgets what a whole round did not use."""
+
     def __init__(self) -> None:
         self._current: dict[Hashable, Any] = {}
         self._previous: dict[Hashable, Any] = {}
@@ -19,3 +24,16 @@ class Memo:
 
     def next_round(self) -> None:
         self._previous, self._current = self._current, {}
+
+
+def once_for_each(function: Callable[[K], T]) -> Callable[[K], T]:
+    """Keeps the result for as long as the argument lives. The result must not refer to the argument."""
+    results: WeakKeyDictionary[K, T] = WeakKeyDictionary()
+
+    @wraps(function)
+    def cached(argument: K) -> T:
+        if (found := results.get(argument)) is None:
+            found = results[argument] = function(argument)
+        return found
+
+    return cached

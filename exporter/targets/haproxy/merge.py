@@ -1,103 +1,126 @@
-"""Merges the clusters' routes into frontends. In a clash the lowest clusterId that is not drained wins."""
+"""Merges the clusters' routes into frontends.
 
-from collections.abc import Collection, Hashable
-from dataclasses import dataclass, field
-from typing import NamedTuple
+Routes affect each other only through their claims and through the sites that they share. So a change settles clashes
+again only if it touches one, and merges again only the sites of the routes whose winnings it changed.
+"""
 
-from exporter.model.claims import Claim, listener_claims, rule_claims, socket_text
-from exporter.model.routes import Listener, Protocol, Rule
-from exporter.targets.haproxy.memo import Memo
+from collections.abc import Collection
+
+from exporter.targets.haproxy.clashes import Clashes
+from exporter.targets.haproxy.merged import Frontend, Merged, MergedRule, RuleKey, wildcard_of
+from exporter.targets.haproxy.merged import Socket as Socket
 from exporter.targets.haproxy.reader import ClusterRoute, Documents
-
-Socket = tuple[str, int]
-
-
-class Part(NamedTuple):
-    """One cluster's backend for a rule."""
-
-    source: ClusterRoute
-    backend: str
-    mode: str  # HAProxy's: tcp or http
+from exporter.targets.haproxy.sites import Door, Entrant, Site, SiteKey, Win, merge_site, wins_on
 
 
-@dataclass
-class MergedRule:
-    """A rule, and the clusters that share its traffic."""
+class Merger:
+    """Keeps its work between calls. `may_share` is whether Ingresses may share backends."""
 
-    rule: Rule
-    parts: list[Part] = field(default_factory=list)
+    def __init__(self, may_share: bool = True) -> None:
+        self.may_share = may_share
+        self._always: set[Door] = set()
+        self._sources: set[ClusterRoute] = set()
+        self._held: set[str] = set()
+        self._refused: set[str] = set()
+        self._entrants: dict[str, Entrant] = {}
+        self._clashes = Clashes()
+        self._wins: dict[Entrant, list[Win]] = {}
+        self._wins_by_site: dict[SiteKey, dict[Entrant, list[Win]]] = {}
+        self._sites: dict[SiteKey, Site] = {}
+        self._site_warnings: dict[SiteKey, list[str]] = {}
+        self._frontends: dict[Door, Frontend] = {}
 
+    def merge(self, documents: Documents, held: Collection[str] = (), refused: Collection[str] = ()) -> Merged:
+        """Routes whose keys are in `held` are no longer published, so they lose to every route that is."""
+        gone, new = self._enter(documents.sources, set(held), set(refused))
+        reseated = self._clashes.update(gone, new, documents.configs.values())
+        dirty = {site for entrant in (*gone, *reseated) for site in self._withdraw(entrant)}
+        dirty |= {site for entrant in {*new, *reseated} for site in self._award(entrant)}
+        configs = documents.configs.values()
+        always = {Door((config.address, config.http_port), "http") for config in configs}
+        self._update_frontends(self._merge_sites(dirty), always)
 
-@dataclass
-class Frontend:
-    socket: Socket
-    protocol: Protocol
-    exclusive: bool = False  # belongs to one object
-    targets: dict[str, MergedRule] = field(default_factory=dict)
+        fixed = [config.address for config in configs][:1]
+        others = sorted({door.socket[0] for door in self._frontends} - set(fixed))
+        notes = sorted({warning for warnings in self._site_warnings.values() for warning in warnings})
+        frontends = [self._frontends[door] for door in sorted(self._frontends)]
+        return Merged(frontends, fixed + others, [*self._clashes.warnings, *notes])
 
-    @property
-    def name(self) -> str:
-        return f"{self.protocol}:{self.socket[0]}:{self.socket[1]}"
+    def _enter(
+        self, sources: list[ClusterRoute], held: set[str], refused: set[str]
+    ) -> tuple[list[Entrant], list[Entrant]]:
+        """The entrants that leave, and those that come."""
+        now = set(sources)
+        arrived = {source.key: source for source in now - self._sources}
+        left = {source.key for source in self._sources - now}
+        for key in (held ^ self._held) | (refused ^ self._refused):
+            if key in self._entrants and key not in left:
+                arrived[key] = self._entrants[key].source
+                left.add(key)
+        self._sources, self._held, self._refused = now, held, refused
+        gone = [self._entrants.pop(key) for key in left]
+        new = {key: Entrant(source, key in held, key in refused, self.may_share) for key, source in arrived.items()}
+        self._entrants |= new
+        return gone, list(new.values())
 
-    @property
-    def sources(self) -> list[ClusterRoute]:
-        return list(dict.fromkeys(part.source for target in self.targets.values() for part in target.parts))
+    def _withdraw(self, entrant: Entrant) -> set[SiteKey]:
+        sites = {win.site for win in self._wins.pop(entrant, ())}
+        for site in sites:
+            del self._wins_by_site[site][entrant]
+        return sites
 
+    def _award(self, entrant: Entrant) -> set[SiteKey]:
+        lost = self._clashes.losses.get(entrant, frozenset())
+        wins = self._wins[entrant] = []
+        for place, listener in enumerate(entrant.source.route.listeners):
+            if (place, None) not in lost:
+                won = [rule for number, rule in enumerate(listener.rules) if (place, number) not in lost]
+                wins += wins_on(entrant, listener, won)
+        for win in wins:
+            self._wins_by_site.setdefault(win.site, {}).setdefault(entrant, []).append(win)
+        return {win.site for win in wins}
 
-@dataclass(frozen=True)
-class Merged:
-    frontends: list[Frontend]
-    addresses: list[str]  # the first is the one that keepalived advertises
-    warnings: list[str]
+    def _merge_sites(self, dirty: set[SiteKey]) -> dict[Door, dict[RuleKey, MergedRule | None]]:
+        """The rules that change, with None for one that goes."""
+        changes: dict[Door, dict[RuleKey, MergedRule | None]] = {}
+        wildcards = {site for site in dirty if isinstance(site, str) and site.startswith("*")}
+        # A host gets HTTPS from its wildcard, so wildcards come first.
+        moved = {site for site in wildcards if self._merge_site(site, frozenset(), changes)}
+        if moved:
+            dirty = dirty | {site for site in self._sites if isinstance(site, str) and wildcard_of(site) in moved}
+        for site in dirty - wildcards:
+            parent = self._sites.get(wildcard_of(site)) if isinstance(site, str) else None
+            self._merge_site(site, parent.secure_doors if parent else frozenset(), changes)
+        return changes
 
+    def _merge_site(
+        self, key: SiteKey, wildcard_doors: frozenset[Door], changes: dict[Door, dict[RuleKey, MergedRule | None]]
+    ) -> bool:
+        """Whether its secure doors have changed."""
+        old = self._sites.pop(key, Site({}, frozenset(), []))
+        new = merge_site((win for wins in self._wins_by_site[key].values() for win in wins), wildcard_doors)
+        for (door, rule_key), rule in (dict.fromkeys(old.rules) | new.rules).items():
+            changes.setdefault(door, {})[rule_key] = rule
+        self._site_warnings.pop(key, None)
+        if new.warnings:
+            self._site_warnings[key] = new.warnings
+        if self._wins_by_site[key]:
+            self._sites[key] = new
+        else:
+            del self._wins_by_site[key]
+        return new.secure_doors != old.secure_doors
 
-def merge(documents: Documents, held: Collection[str], memo: Memo) -> Merged:
-    """Routes whose keys are in `held` are no longer published, so they lose to every route that is."""
-    frontends: dict[Socket, Frontend] = {}
-    holders: dict[str, tuple[Hashable, object]] = {}
-    warnings = []
-
-    def take(claims: list[Claim], source: ClusterRoute) -> bool:
-        for resource, terms in claims:
-            if resource in holders and holders[resource][0] != terms:
-                warnings.append(f"{source} does not get {resource}: it is held by {holders[resource][1]}")
-                return False
-        for resource, terms in claims:
-            holders.setdefault(resource, (terms, source))
-        return True
-
-    for config in documents.configs.values():
-        socket = (config.address, config.http_port)
-        frontends[socket] = Frontend(socket, "http")
-        holders[f"port {socket_text(*socket)}"] = (("http", None), "the balancer's HTTP listener")
-
-    for source in sorted(documents.sources, key=lambda s: (s.key in held, not s.config.weight, s.cluster, s.key)):
-        for listener, needs, by_rule in memo.call(_claims, source):
-            if not take(needs, source):
-                continue
-            socket = source.config.endpoint_of(listener)
-            mode = "tcp" if listener.protocol == "tcp" else "http"
-            exclusive = mode == "tcp" or listener.address is not None
-            frontend = frontends.setdefault(socket, Frontend(socket, listener.protocol, exclusive))
-            for rule, claims in zip(listener.rules, by_rule, strict=True):
-                if take(claims, source):
-                    target = frontend.targets.setdefault(claims[0].resource if mode == "http" else "", MergedRule(rule))
-                    if all(part.source is not source for part in target.parts):
-                        target.parts.append(Part(source, rule.backend, mode))
-                        target.parts.sort(key=lambda part: part.source.cluster)
-
-    fixed = [config.address for config in documents.configs.values()]
-    others = sorted({address for address, _ in frontends} - set(fixed[:1]))
-    return Merged([frontends[socket] for socket in sorted(frontends)], fixed[:1] + others, warnings)
-
-
-def _claims(source: ClusterRoute) -> list[tuple[Listener, list[Claim], list[list[Claim]]]]:
-    route, cluster, config = source.route, source.cluster, source.config
-    return [
-        (
-            listener,
-            listener_claims(route, listener, cluster, config),
-            [rule_claims(route, listener, rule, cluster, config) for rule in listener.rules],
-        )
-        for listener in route.listeners
-    ]
+    def _update_frontends(self, changes: dict[Door, dict[RuleKey, MergedRule | None]], always: set[Door]) -> None:
+        """The doors in `always` are open even without rules."""
+        for door in changes.keys() | (always ^ self._always):
+            old = self._frontends.pop(door, None)
+            targets = dict(old.targets) if old else {}
+            for key, rule in changes.get(door, {}).items():
+                if rule:
+                    targets[key] = rule
+                else:
+                    del targets[key]
+            if targets or door in always:
+                exclusive = door not in always and all(rule.exclusive for rule in targets.values())
+                self._frontends[door] = Frontend(*door, exclusive, targets)
+        self._always = always

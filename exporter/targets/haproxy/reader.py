@@ -3,14 +3,16 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from exporter.model.balancer_keys import BalancerKey, balancer_prefix, config_key, group_key, parse_key
-from exporter.model.routes import BalancerConfig, Group, Route, UnreadableDocument, decode
+from exporter.model.routes import BalancerConfig, Certificate, Group, Route, UnreadableDocument, decode
 from exporter.model.subset import Ring
-from exporter.targets.haproxy.memo import Memo
 
 _WORD = r"[A-Za-z0-9][-A-Za-z0-9_.]*"
 _KEY_TAIL = re.compile(rf"{_WORD}(/{_WORD})*")
+# The agent weighs a key's published value against its last good one, and against a blend of the two.
+_VALUES_KEPT = 3
 
 
 class Nodes:
@@ -23,13 +25,18 @@ class Nodes:
 
 @dataclass(frozen=True, eq=False)
 class ClusterRoute:
-    """One cluster's route. The same values give the same object, so its identity serves as a cache key."""
+    """One cluster's route. It stays the same object while its values do, so its identity serves as a cache key."""
 
     key: str
     cluster: str
     route: Route
     config: BalancerConfig
     groups: Mapping[str, Nodes]
+
+    @cached_property
+    def certificates(self) -> dict[str, Certificate]:
+        """By the host that each is for."""
+        return {host: each for each in reversed(self.route.certificates) for host in each.hosts}
 
     def __str__(self) -> str:
         return f"{self.route.object} in cluster {self.cluster}"
@@ -51,15 +58,29 @@ class Reader:
     def __init__(self, kv_prefix: str, name: str) -> None:
         self.kv_prefix, self.name = kv_prefix, name
         self.prefix = balancer_prefix(kv_prefix, name)
-        self.memo = Memo()
+        self._places: dict[str, BalancerKey | None] = {}
+        self._decoded: dict[str, dict[str, Decoded]] = {}
+        # What the last call of `read` found, each by key.
+        self._values: dict[str, str] = {}
+        self._shared: dict[str, BalancerConfig | Nodes] = {}
+        self._sources: dict[str, ClusterRoute] = {}
+        self._warnings: dict[str, list[str]] = {}
+        self._users: dict[str, set[str]] = {}  # the routes that have needed a config or group
 
     def place(self, key: str) -> BalancerKey | None:
         """None for a key that is not part of this balancer's model."""
-        return self.memo.call(self._place, key)
+        if key not in self._places:
+            ours = key.startswith(self.prefix) and _KEY_TAIL.fullmatch(key.removeprefix(self.prefix))
+            self._places[key] = parse_key(self.kv_prefix, key) if ours else None
+        return self._places[key]
 
     def decode(self, key: str, value: str) -> Decoded:
         """`key` must have a place."""
-        return self.memo.call(self._decode, key, value)
+        known = self._decoded.setdefault(key, {})
+        known[value] = found = known.pop(value, None) or self._decode(key, value)
+        if len(known) > _VALUES_KEPT:
+            del known[next(iter(known))]
+        return found
 
     def config_key(self, cluster: str) -> str:
         return config_key(self.kv_prefix, self.name, cluster)
@@ -69,36 +90,54 @@ class Reader:
         return {name: group_key(self.kv_prefix, self.name, cluster, name) for name in names}
 
     def read(self, values: Mapping[str, str]) -> Documents:
-        warnings, sources = [], []
-        configs: dict[str, BalancerConfig] = {}
-        groups: dict[str, Nodes] = {}
-        routes: list[tuple[str, str, Route]] = []
-        for key in sorted(values):
-            if not (place := self.place(key)):
-                continue
-            match self.decode(key, values[key]):
-                case BalancerConfig() as config:
-                    configs[place.cluster] = config
-                case Nodes() as nodes:
-                    groups[key] = nodes
-                case Route() as route:
-                    routes.append((key, place.cluster, route))
-                case problem:
-                    warnings.append(f"{key} is left out: {problem}")
-        for key, cluster, route in routes:
-            if cluster not in configs:
-                warnings.append(f"{key} is left out: {self.config_key(cluster)} is missing")
-                continue
-            wanted = self.group_keys(cluster, route)
-            warnings += [f"{key} has no nodes: {each} is missing" for each in wanted.values() if each not in groups]
-            found = tuple((name, groups[each]) for name, each in wanted.items() if each in groups)
-            sources.append(self.memo.call(self._source, key, values[key], cluster, configs[cluster], found))
+        """Looks again only at the keys that differ from the last call's, and at the routes that depend on them."""
+        old, self._values = self._values, dict(values)
+        changed = {key for key, value in values.items() if old.get(key) != value} | (old.keys() - values.keys())
+        changed.update(*(self._users.pop(key, ()) for key in changed))
+        places = {key: place for key in changed if (place := self.place(key))}
+        for key in sorted(places, key=lambda key: places[key].part == "routes"):
+            for found in (self._shared, self._sources, self._warnings):
+                found.pop(key, None)
+            if key in values:
+                self._read(key, places[key].cluster)
+        self._forget_old_keys()
+        configs = {
+            place.cluster: each
+            for key, each in self._shared.items()
+            if isinstance(each, BalancerConfig) and (place := self.place(key))
+        }
+        warnings = [warning for key in sorted(self._warnings) for warning in self._warnings[key]]
+        sources = [self._sources[key] for key in sorted(self._sources)]
         return Documents(dict(sorted(configs.items())), sources, warnings)
 
-    def _place(self, key: str) -> BalancerKey | None:
-        if key.startswith(self.prefix) and _KEY_TAIL.fullmatch(key.removeprefix(self.prefix)):
-            return parse_key(self.kv_prefix, key)
-        return None
+    def _read(self, key: str, cluster: str) -> None:
+        match self.decode(key, self._values[key]):
+            case Route() as route:
+                self._read_route(key, cluster, route)
+            case UnreadableDocument() as problem:
+                self._warnings[key] = [f"{key} is left out: {problem}"]
+            case shared:
+                self._shared[key] = shared
+
+    def _read_route(self, key: str, cluster: str, route: Route) -> None:
+        wanted = self.group_keys(cluster, route)
+        for each in (self.config_key(cluster), *wanted.values()):
+            self._users.setdefault(each, set()).add(key)
+        config = self._shared.get(self.config_key(cluster))
+        if not isinstance(config, BalancerConfig):
+            self._warnings[key] = [f"{key} is left out: {self.config_key(cluster)} is missing"]
+            return
+        groups = {name: nodes for name, each in wanted.items() if isinstance(nodes := self._shared.get(each), Nodes)}
+        if missing := [each for name, each in wanted.items() if name not in groups]:
+            self._warnings[key] = [f"{key} has no nodes: {each} is missing" for each in missing]
+        self._sources[key] = ClusterRoute(key, cluster, route, config, groups)
+
+    def _forget_old_keys(self) -> None:
+        if len(self._places) > 2 * len(self._values) + 100:
+            live = self._values.keys()
+            self._places = {key: place for key, place in self._places.items() if key in live}
+            self._decoded = {key: known for key, known in self._decoded.items() if key in live}
+            self._users = {key: left for key, users in self._users.items() if (left := users & live)}
 
     def _decode(self, key: str, value: str) -> Decoded:
         place = self.place(key)
@@ -114,10 +153,3 @@ class Reader:
         if place.name != f"{route.kind.lower()}/{route.namespace}/{route.name}":
             return UnreadableDocument(f"it holds the route of {route.object}")
         return route
-
-    def _source(
-        self, key: str, value: str, cluster: str, config: BalancerConfig, groups: tuple[tuple[str, Nodes], ...]
-    ) -> ClusterRoute:
-        route = self.decode(key, value)
-        assert isinstance(route, Route)
-        return ClusterRoute(key, cluster, route, config, dict(groups))

@@ -1,31 +1,30 @@
-"""A balancer's HAProxy and keepalived files. `render` and the agent both come through here."""
+"""A balancer's HAProxy, nginx and keepalived files. `render` and the agent both come through here."""
 
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from exporter.errors import ExporterError
 from exporter.model.claims import socket_text
 from exporter.model.fields import INTERFACE, canonical_address
-from exporter.targets.haproxy.backend_sections import BackendSection, backend_section
+from exporter.targets.haproxy.backend_sections import BackendSection, Watching
 from exporter.targets.haproxy.certificates import Certificates, find_certificates
-from exporter.targets.haproxy.frontend_sections import (
-    HOSTS_HEADER,
-    PATHS_HEADER,
-    frontend_section,
-    map_entries,
-    map_text,
-    shares_of,
-)
-from exporter.targets.haproxy.memo import Memo
-from exporter.targets.haproxy.merge import Frontend, Part, Socket, merge
-from exporter.targets.haproxy.reader import ClusterRoute, Reader
+from exporter.targets.haproxy.frontend_sections import Surroundings
+from exporter.targets.haproxy.haproxy_files import ADMIN_SOCKET as ADMIN_SOCKET
+from exporter.targets.haproxy.haproxy_files import SERVER_STATE as SERVER_STATE
+from exporter.targets.haproxy.haproxy_files import Sections, haproxy_files, redirect_ports
+from exporter.targets.haproxy.maps import answer_of
+from exporter.targets.haproxy.memo import Memo, once_for_each
+from exporter.targets.haproxy.merge import Merger
+from exporter.targets.haproxy.merged import Frontend, Merged, Socket, parts_by_backend
+from exporter.targets.haproxy.reader import ClusterRoute, Documents, Reader
 from exporter.targets.haproxy.template_blocks import BlockFailed, Overrides, read_templates
 from exporter.targets.haproxy.templating import render_template
+from exporter.targets.haproxy.udp import nginx_file
 
-ADMIN_SOCKET = "admin.sock"
-SERVER_STATE = "server-state"
+_NO_CERTIFICATE = "there is no usable certificate; put one in the certificate folder"
+_NOT_FOR_UDP = "template blocks cannot apply its attributes to UDP; give the UDP ports an object without attributes"
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,7 @@ class RenderOptions:
     priority: int = 100
     own_address: str | None = None  # the source of unicast advertisements
     runtime: Path | None = None  # the agent's folder, for HAProxy's admin socket and saved health
+    access_log: str | None = None  # a target of HAProxy's `log`, which gets one JSON object for each request
 
 
 @dataclass(frozen=True)
@@ -47,19 +47,34 @@ class Circumstances:
     held: Collection[str] = ()  # keys of routes that are no longer published
     refused: Mapping[str, str] = field(default_factory=dict)  # keys of routes that get no servers, and why
     blocked: Mapping[Socket, str] = field(default_factory=dict)  # what cannot be bound, and why
+    blocked_udp: Mapping[Socket, str] = field(default_factory=dict)
+    down: Collection[tuple[str, str]] = ()  # the backend and name of each UDP server that fails its checks
 
 
 @dataclass(frozen=True)
 class Rendered:
+    """Two of these with equal skeletons differ only in what HAProxy can change while it runs.
+
+    That is `maps`, each section's `server_lines`, and the certificates.
+    """
+
     files: dict[str, str]
     warnings: list[str]
     refused: dict[str, str]
     sockets: list[Socket]  # those that are bound
     wanted: list[Socket]  # and those that are left out
     addresses: list[str]
-    backends: list[BackendSection]
+    backends: list[BackendSection]  # once for each route that uses it, so a name may repeat
     shares: dict[str, int]  # the weight of each backend that gets traffic
     owners: dict[str, str]  # the route's key for each section that was made from a route's attributes
+    skeleton: tuple[str, ...] = ()  # haproxy.cfg without its servers
+    maps: dict[str, dict[str, str]] = field(default_factory=dict)  # add entries in this order, and delete in reverse
+    sections: dict[str, BackendSection] = field(default_factory=dict)  # each backend once, by name
+    tls_hosts: dict[str, list[ClusterRoute]] = field(default_factory=dict)  # who has rules there, the winner first
+    closed: frozenset[str] = frozenset()  # backends that only blocked or redirected rules name, so they get no traffic
+    udp_sockets: list[Socket] = field(default_factory=list)
+    udp_wanted: list[Socket] = field(default_factory=list)
+    merged: Merged = field(default_factory=lambda: Merged([], [], []))
 
 
 def render_balancer(
@@ -81,12 +96,12 @@ class Renderer:
         check_options(options)
         self.reader, self.options = reader, options
         self._memo = Memo()
+        self._merger = Merger()
 
     def render(
         self, values: Mapping[str, str], overrides: Overrides, certificates: Certificates, known: Circumstances
     ) -> Rendered:
         self._memo.next_round()
-        self.reader.memo.next_round()
         documents = self.reader.read(values)
         if not documents.configs:
             raise ExporterError(
@@ -94,36 +109,63 @@ class Renderer:
                 f"no cluster has published balancer {self.reader.name} under {self.reader.prefix}; "
                 "check its name and kvPrefix, and run pulumi up",
             )
-        merged = merge(documents, known.held, self._memo)
-        warnings = [*documents.warnings, *merged.warnings, *certificates.warnings]
-        frontends = []
-        for frontend in merged.frontends:
-            reason = known.blocked.get(frontend.socket)
-            if frontend.protocol == "https" and not certificates.names:
-                reason = "there is no usable certificate; put one in the certificate folder"
-            if reason:
-                warnings.append(f"{socket_text(*frontend.socket)} is not served{_for_whom(frontend)}: {reason}")
-            else:
-                frontends.append(frontend)
-
-        haproxy = _HaproxyFiles(self._memo, overrides, certificates, dict(known.refused))
         try:
-            files = haproxy.render(frontends, self.reader.name, self.options.runtime)
+            return self._render(documents, overrides, certificates, known)
         except BlockFailed as error:
             raise ExporterError(f"cannot render {error}") from None
-        files["keepalived.conf"] = self._keepalived(merged.addresses)
-        warnings += [f"{key} has no servers: {reason}" for key, reason in sorted(haproxy.refused.items())]
-        warnings += haproxy.attribute_warnings(frontends)
+
+    def _render(
+        self, documents: Documents, overrides: Overrides, certificates: Certificates, known: Circumstances
+    ) -> Rendered:
+        name, options = self.reader.name, self.options
+        if self._merger.may_share != overrides.allows_sharing:
+            self._merger = Merger(overrides.allows_sharing)
+        merged = self._merger.merge(documents, known.held, known.refused)
+        served, unserved = _served(merged, overrides, certificates, known)
+        tcp = [frontend for frontend in served if frontend.protocol != "udp"]
+        udp = [frontend for frontend in served if frontend.protocol == "udp"]
+
+        watching = Watching(options.runtime is not None, options.access_log)
+        around = Surroundings(len(documents.configs), bool(certificates.names), not certificates.has_default, watching)
+        sections = Sections(self._memo, overrides, around)
+        backends = merged.backends if len(served) == len(merged.frontends) else parts_by_backend(served)
+        for backend, parts in backends.items():
+            sections.add_backend(backend, parts, merged.node_limit)
+        for frontend in tcp:
+            sections.add_frontend(frontend)
+        if sections.failed:
+            # A route that fails in one section must lose its servers in all of them.
+            refused = {**known.refused, **sections.failed}
+            return self._render(documents, overrides, certificates, replace(known, refused=refused))
+
+        https_ports = {config.https_port for config in documents.configs.values()}
+        https_ports.update(*(redirect_ports(frontend) for frontend in tcp if frontend.protocol == "http"))
+        haproxy = haproxy_files(sections.head(name, certificates, options.runtime, https_ports), sections, tcp)
+        files = haproxy.files | {"keepalived.conf": self._keepalived(merged.addresses)}
+        if certificates.names:
+            files["certificates.list"] = "".join(f"{each}\n" for each in certificates.names)
+        if udp:
+            files["nginx.conf"] = nginx_file(name, udp, sections.by_name, known.down, bool(options.access_log))
+        warnings = [*documents.warnings, *merged.warnings, *certificates.warnings, *unserved]
+        warnings += [f"{key} has no servers: {reason}" for key, reason in sorted(known.refused.items())]
         return Rendered(
             files=files,
-            warnings=list(dict.fromkeys(warnings)),
-            refused=haproxy.refused,
-            sockets=[frontend.socket for frontend in frontends],
-            wanted=[frontend.socket for frontend in merged.frontends],
+            warnings=list(dict.fromkeys([*warnings, *sections.attribute_warnings()])),
+            refused=dict(known.refused),
+            sockets=[frontend.socket for frontend in tcp],
+            wanted=[frontend.socket for frontend in merged.frontends if frontend.protocol != "udp"],
             addresses=merged.addresses,
-            backends=list(haproxy.sections.values()),
-            shares=haproxy.shares,
-            owners=haproxy.owners,
+            backends=sections.uses,
+            shares={name: weight for frontend in served for name, weight in _weights(frontend).items()},
+            owners=sections.owners,
+            skeleton=haproxy.skeleton,
+            maps=haproxy.maps,
+            sections=sections.by_name,
+            tls_hosts=_tls_hosts(merged),
+            closed=frozenset(backends).difference(*map(_open_backends, served)),
+            udp_sockets=[frontend.socket for frontend in udp],
+            udp_wanted=[frontend.socket for frontend in merged.frontends if frontend.protocol == "udp"],
+            merged=merged,
         )
 
     def _keepalived(self, addresses: list[str]) -> str:
@@ -139,111 +181,49 @@ class Renderer:
         )
 
 
-class _HaproxyFiles:
-    """One rendering of haproxy.cfg and its maps."""
-
-    def __init__(self, memo: Memo, overrides: Overrides, certificates: Certificates, refused: dict[str, str]) -> None:
-        self.memo, self.overrides, self.certificates, self.refused = memo, overrides, certificates, refused
-        self.sections: dict[Part, BackendSection] = {}
-        self.shares: dict[str, int] = {}
-        self.owners: dict[str, str] = {}
-        self.used: dict[ClusterRoute, frozenset[str]] = {}
-
-    def render(self, frontends: list[Frontend], name: str, runtime: Path | None) -> dict[str, str]:
-        # A route that fails in one section must lose its servers in all of them.
-        refusals = -1
-        while refusals != len(self.refused):
-            refusals = len(self.refused)
-            self.sections, self.shares, self.owners, self.used = {}, {}, {}, {}
-            hosts: dict[str, str] = {}
-            paths: dict[str, str] = {}
-            texts = [self._frontend(frontend, hosts, paths) for frontend in frontends]
-        head = render_template(
-            "haproxy.cfg.j2",
-            name=name,
-            admin_socket=runtime and str(runtime / ADMIN_SOCKET),
-            server_state=runtime and str(runtime / SERVER_STATE),
-            certificates=self.certificates,
-            servers=sum(len(section.servers) for section in self.sections.values()),
-            global_lines=self.overrides.render("global", {}).lines,
-            defaults_lines=self.overrides.render("defaults", {}).lines,
-        )
-        texts += [section.text for section in sorted(self.sections.values(), key=lambda section: section.name)]
-        files = {
-            "haproxy.cfg": "\n".join([head, *texts]),
-            "hosts.map": map_text(HOSTS_HEADER, hosts),
-            "paths.map": map_text(PATHS_HEADER, paths),
-        }
-        if self.certificates.names:
-            files["certificates.list"] = "".join(f"{each}\n" for each in self.certificates.names)
-        return files
-
-    def attribute_warnings(self, frontends: list[Frontend]) -> list[str]:
-        warnings = []
-        for source, used in self.used.items():
-            if source.key not in self.refused and (unused := sorted(source.route.attributes.keys() - used)):
-                names = ", ".join(f"{name!r:.60}" for name in unused)
-                warnings.append(f"{source} has attributes that no template uses, so they have no effect: {names}")
-        for frontend in frontends:
-            for first, *others in (target.parts for target in frontend.targets.values()):
-                warnings += [
-                    f"{other.source} has other attributes than in cluster {first.source.cluster}; make them equal"
-                    for other in others
-                    if other.source.route.attributes != first.source.route.attributes
-                ]
-        return warnings
-
-    def _frontend(self, frontend: Frontend, hosts: dict[str, str], paths: dict[str, str]) -> str:
-        for target in frontend.targets.values():
-            for part in target.parts:
-                if part not in self.sections:
-                    self._add_backend(part)
-        shares = [shares_of(target, self.sections) for target in frontend.targets.values()]
-        for share in shares:
-            self.shares.update(share.weights)
-        if frontend.protocol != "tcp":
-            more_hosts, more_paths = map_entries(frontend, shares)
-            hosts.update(more_hosts)
-            paths.update(more_paths)
-        sources = frontend.sources if frontend.exclusive else []
-        owner = next((source for source in sources if source.key not in self.refused), None)
-        try:
-            text, used = self.memo.call(
-                frontend_section,
-                frontend.name,
-                frontend.socket,
-                frontend.protocol,
-                sources[0].route.source_ranges if sources else (),
-                shares[0] if frontend.protocol == "tcp" and shares else None,
-                max((len(share.weights) for share in shares), default=1),
-                not self.certificates.has_default,
-                owner,
-                None if frontend.exclusive and not owner else self.overrides,
-            )
-        except BlockFailed as error:
-            if not owner:
-                raise
-            self.refused[owner.key] = str(error)
-            return ""
-        if owner:
-            self.owners[frontend.name] = owner.key
-            self.used.update({source: self.used[source] | used for source in sources})
-        return text
-
-    def _add_backend(self, part: Part) -> None:
-        source = part.source
-        try:
-            section = self.memo.call(backend_section, part, None if source.key in self.refused else self.overrides)
-        except BlockFailed as error:
-            self.refused[source.key] = str(error)
-            section = self.memo.call(backend_section, part, None)
-        self.sections[part] = section
-        self.owners[section.name] = source.key
-        self.used[source] = self.used.get(source, frozenset()) | section.used_attributes
+def _served(
+    merged: Merged, overrides: Overrides, certificates: Certificates, known: Circumstances
+) -> tuple[list[Frontend], list[str]]:
+    """The frontends that can be served, and a warning for each that cannot."""
+    served, warnings = [], []
+    for frontend in merged.frontends:
+        udp = frontend.protocol == "udp"
+        reason = (known.blocked_udp if udp else known.blocked).get(frontend.socket)
+        # An attribute may be an allow-list, which nginx would never apply.
+        if udp and overrides.sees_attributes and any(source.route.attributes for source in frontend.sources):
+            reason = _NOT_FOR_UDP
+        lacks_certificate = frontend.protocol == "https" and not certificates.names
+        if not reason and (frontend.passes_tls_through or not lacks_certificate):
+            served.append(frontend)
+        if lacks_certificate and any(key.match != "passthrough" for key in frontend.targets):
+            reason = _NO_CERTIFICATE
+        if reason:
+            where = f"{'UDP ' if udp else ''}{socket_text(*frontend.socket)}"
+            warnings.append(f"{where} is not served{_for_whom(frontend)}: {reason}")
+    return served, warnings
 
 
+@once_for_each
+def _weights(frontend: Frontend) -> dict[str, int]:
+    return {part.name: part.source.config.weight or 1 for rule in frontend.targets.values() for part in rule.shares}
+
+
+@once_for_each
+def _open_backends(frontend: Frontend) -> set[str]:
+    return {part.name for rule in frontend.targets.values() if not answer_of(rule) for part in rule.every_part}
+
+
+def _tls_hosts(merged: Merged) -> dict[str, list[ClusterRoute]]:
+    found: dict[str, list[ClusterRoute]] = {}
+    for frontend in merged.frontends:
+        if more := frontend.tls_hosts:
+            found |= more | {host: list(dict.fromkeys(found[host] + more[host])) for host in more.keys() & found.keys()}
+    return found
+
+
+@once_for_each
 def _for_whom(frontend: Frontend) -> str:
-    objects = list(dict.fromkeys(source.route.object for source in frontend.sources))
+    objects = sorted({part.source.route.object for part in frontend.parts})
     more = f" and {len(objects) - 3} more" if len(objects) > 3 else ""
     return f" for {', '.join(objects[:3])}{more}" if objects else ""
 

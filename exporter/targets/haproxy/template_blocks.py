@@ -15,6 +15,7 @@ BLOCKS = ("global", "defaults", "frontend", "backend")
 _BASE = "".join(f"{{% if section == '{name}' %}}{{% block {name} %}}{{% endblock %}}{{% endif %}}" for name in BLOCKS)
 # The built-in blocks are empty, and an empty value may not be printed.
 _SUPER = re.compile(r"\{\{-?\s*super\(\)\s*-?\}\}")
+_COMMON = {"route": ("kind", "namespace", "cluster"), "backend": ("mode", "service", "port")}
 
 
 class BlockFailed(Exception):
@@ -60,6 +61,7 @@ class Overrides:
         environment = ImmutableSandboxedEnvironment(loader=DictLoader(chain), finalize=printed)
         environment.filters["literal"] = literal
         self._files: dict[str, str] = {}
+        self.allows_sharing = True  # false once the lines of a backend may depend on which route uses it
         for file, text in sorted(texts.items()):
             name = str(len(chain))
             chain[name] = f"{{% extends '{parent}' %}}{_SUPER.sub('', text)}"
@@ -70,6 +72,10 @@ class Overrides:
                 raise ExporterError(f"template {file}, line {error.lineno}: {error.message}") from None
             parent = name
         self._template = environment.get_template(parent)
+
+    @property
+    def sees_attributes(self) -> bool:
+        return "frontend" in self._files or "backend" in self._files
 
     def render(self, section: str, attributes: Mapping[str, Any], **variables: Any) -> Block:
         if section not in self._files:
@@ -85,6 +91,8 @@ class Overrides:
     def _note_blocks(self, file: str, tree: nodes.Template) -> None:
         choices = f"one of {', '.join(BLOCKS)}"
         for node in tree.body:
+            if not isinstance(node, nodes.Block) or node.name == "backend":
+                self.allows_sharing &= not _tells_routes_apart(node)
             if isinstance(node, nodes.Block):
                 if node.name not in BLOCKS:
                     raise ExporterError(f"template {file}: there is no block {node.name}; use {choices}")
@@ -100,3 +108,14 @@ def _is_blank(node: nodes.Node) -> bool:
     return isinstance(node, nodes.Output) and all(
         isinstance(each, nodes.TemplateData) and not each.data.strip() for each in node.nodes
     )
+
+
+def _tells_routes_apart(node: nodes.Node) -> bool:
+    """Whether it reads more of `route` and `backend` than all the routes that share a backend have in common."""
+    read = [each for each in node.find_all(nodes.Name) if each.name in ("route", "backend", "self")]
+    common = [
+        each
+        for each in node.find_all(nodes.Getattr)
+        if isinstance(each.node, nodes.Name) and each.attr in _COMMON.get(each.node.name, ())
+    ]
+    return len(read) > len(common)

@@ -33,16 +33,17 @@ def test_cases(rig, case):
 
 def reference(spec, host, path):
     """The Service that the Ingress API's rules choose."""
-    host, path = host.lower().partition(":")[0].removesuffix("."), path.partition("?")[0]
+    host, path = host.lower().partition(":")[0].removesuffix("."), path.partition("?")[0].replace("%43", "C")
     first, _, parent = host.partition(".")
     for wanted in (host, f"*.{parent}" if first and parent else host, None):
         if rules := [rule for rule in spec["rules"] if rule.get("host") == wanted]:
             break
     best = None
     for each in (each for rule in rules for each in rule["http"]["paths"]):
-        exact, stem = each["pathType"] == "Exact", each["path"].rstrip("/")
-        if path == each["path"] if exact else path == stem or path.startswith(stem + "/"):
-            rank = (exact, len(each["path"]))
+        written = each["path"].replace("%43", "C")
+        exact, stem = each["pathType"] == "Exact", written.rstrip("/")
+        if path == written if exact else path == stem or path.startswith(stem + "/"):
+            rank = (exact, len(written))
             if best is None or rank > best[0]:
                 best = (rank, each["backend"])
     chosen = best[1] if best else spec.get("defaultBackend")
@@ -59,7 +60,7 @@ def test_haproxy_agrees_with_a_plain_matcher(rig, seed):
     asked += ["xa.test", "test", "a.tes", ".a.test", "[::1]:80", "a.test|"]
 
     def some_path(extra=()):
-        segments = pick.choices(["a", "ab", "A", "b", "$x", "it's", "%41", "a;b", *extra], k=pick.randint(0, 2))
+        segments = pick.choices(["a", "ab", "A", "b", "$x", "it's", "%43", "a;b", *extra], k=pick.randint(0, 2))
         return "/" + "/".join(segments) + ("/" if segments and pick.random() < 0.3 else "")
 
     for _ in range(12):
@@ -70,7 +71,7 @@ def test_haproxy_agrees_with_a_plain_matcher(rig, seed):
         haproxy = rig.haproxy(rig.plan([wanted, *services, A_NODE]).values)
         for _ in range(80):
             near = pick.choice(paths)[1] + pick.choice(["", "", "/", "b", "/a", "?/a", "/?", "//"])
-            host, path = pick.choice(asked), pick.choice([near, near, some_path([""])])
+            host, path = pick.choice(asked), pick.choice([near, near, some_path(["", "C"])])
             expected, answer = reference(wanted["spec"], host, path), rig.get(host, path)
             assert (answer.status, answer.name) == (200 if expected else 404, expected), (host, path, paths)
         haproxy.end()
