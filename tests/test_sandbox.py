@@ -133,6 +133,36 @@ def test_kubernetes_adapter_applies_and_relinquishes(stack, kube):
     wait_for(lambda: kube.get("DaemonSet", "agent") is None)
 
 
+def test_kubernetes_adapter_is_no_kinder_than_the_plugin(stack, kube, tmp_path):
+    container = {"name": "agent", "image": "agent", "resources": {"requests": {"cpu": "0.5"}}}
+    pod = {"metadata": {"labels": {"app": "agent"}}, "spec": {"hostNetwork": False, "containers": [container]}}
+    metadata = {"name": "agent", "annotations": {"pulumi.com/skipAwait": "true"}}
+    agent = {"metadata": metadata, "spec": {"selector": {"matchLabels": {"app": "agent"}}, "template": pod}}
+    patch = "pulumi_kubernetes.core.v1.ConfigMapPatch", "gone", {"metadata": {"name": "gone", "uid": "1"}, "data": {}}
+    daemon_set = "pulumi_kubernetes.apps.v1.DaemonSet", "agent", agent
+    kube.apply({"kind": "DaemonSet"} | agent)
+    declare(stack, daemon_set)
+    assert "already exists" in stack.up(check=False).output
+
+    stack.configure(**{"kubernetes:upsertExistingObjects": True, "kubernetes:kubeconfig": str(kube.kubeconfig)})
+    declare(stack, daemon_set, patch)
+    stack.up(env={"TMPDIR": tmp_path})
+    inputs = {each.get("id"): each.get("inputs") for each in stack.state()["deployment"]["resources"]}
+    assert inputs["default/gone"] == {
+        "apiVersion": "v1",
+        "kind": "ConfigMap",
+        "metadata": {"name": "gone", "namespace": "default"},
+    }
+    rewritten = container | {"resources": {"requests": {"cpu": "500m"}}}
+    assert inputs["default/agent"]["spec"]["template"]["spec"] == {"containers": [rewritten]}
+    assert kube.get("ConfigMap", "gone")
+    assert list(tmp_path.glob("kubeconfig*"))
+
+    kube.delete("ConfigMap", "gone")
+    stack.destroy("--refresh=false", env={"TMPDIR": tmp_path})
+    assert kube.get("ConfigMap", "gone")
+
+
 def test_proxy_injects_faults_and_streams_watches(kube):
     kube.apply(service("first"))
     path = "/api/v1/namespaces/shop/services"
