@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from exporter.cli import agent, all_stacks, init, keygen, plan, prune, render, sync, upgrade
+from exporter.cli import agent, all_stacks, init, keygen, list_routes, plan, prune, render, sync, upgrade
 from exporter.errors import ExporterError
 from exporter.report.text import plain
 
@@ -21,6 +21,7 @@ app = typer.Typer(
 for command in (
     plan.plan,
     plan.explain,
+    list_routes.routes,
     render.render,
     sync.sync,
     sync.watch,

@@ -50,3 +50,10 @@ Namespace = Annotated[
     typer.Option("--namespace", "-n", envvar="EXPORTER_NAMESPACE", help="The namespace of manifests that name none."),
 ]
 Offline = Annotated[bool, typer.Option("--offline", help="Do not read Consul: nothing counts as published.")]
+BalancerName = Annotated[str | None, typer.Option("--balancer", metavar="NAME", help="Only this balancer.")]
+Agents = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--agent", metavar="ADDRESS", envvar="EXPORTER_AGENT", help="An agent to ask for live health, one a balancer."
+    ),
+]

@@ -6,7 +6,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from exporter.cli.options import Manifests, Namespace, Offline, OverlayBases, Overlays, Overrides, Stack
+from exporter.cli.options import (
+    Agents,
+    BalancerName,
+    Manifests,
+    Namespace,
+    Offline,
+    OverlayBases,
+    Overlays,
+    Overrides,
+    Stack,
+)
 from exporter.errors import ExporterError
 
 if TYPE_CHECKING:
@@ -57,7 +67,9 @@ def plan(
 
 
 def explain(
-    name: Annotated[str, typer.Argument(metavar="OBJECT", help="namespace/name, Kind/namespace/name or Node/name.")],
+    name: Annotated[
+        str, typer.Argument(metavar="WHAT", help="A URL, host or address, [Kind/]namespace/name or Node/name.")
+    ],
     stack: Stack = None,
     overrides: Overrides = None,
     manifests: Manifests = None,
@@ -65,21 +77,41 @@ def explain(
     overlay_base: OverlayBases = None,
     namespace: Namespace = "default",
     offline: Offline = False,
+    agents: Agents = None,
+    balancer: BalancerName = None,
+    address: Annotated[str | None, typer.Option(metavar="IP", help="The address that the URL's host leads to.")] = None,
+    client: Annotated[str | None, typer.Option(metavar="IP", help="The address that the request comes from.")] = None,
 ) -> None:
-    """Say why one object is, or is not, published and served.
+    """Say where a request goes and why it fails, or why one object is, or is not, published and served.
+
+    For a URL, host or address it reads only Consul, and needs no project.
 
     \b
     Examples:
-      service-exporter explain shop/web --stack prod
+      service-exporter explain https://shop.example.net/cart --agent lb1.example.net:9180
+      service-exporter explain 192.0.2.7:5432 --client 198.51.100.20
       service-exporter explain Ingress/shop/storefront --stack prod
       service-exporter explain Node/worker-3 --stack prod
     """
+    from exporter.cli.fleet_reading import planned_fleet, published_fleet
     from exporter.cli.request import Request
     from exporter.report import explain as report
+    from exporter.report.diagnosis import explain_traffic
+    from exporter.report.questions import names_traffic, parse_question
     from exporter.report.table import print_lines
 
     request = Request(overrides or [], manifests or [], overlay or [], overlay_base or [], namespace, offline)
-    print_lines(report.explain(request.run(stack), name))
+    if not names_traffic(name):
+        if address or client or balancer:
+            raise ExporterError("--address, --client and --balancer are for a URL, host or address, not for an object")
+        print_lines(report.explain(request.run(stack), name))
+        return
+    question = parse_question(name, address, client)
+    if manifests or overlay or overlay_base or offline:
+        fleet = planned_fleet(request, stack, balancer)
+    else:
+        fleet = published_fleet(stack, overrides or [], balancer, agents or [])
+    print_lines(explain_traffic(question, fleet))
 
 
 def _show(run: "Run", output: Format) -> None:

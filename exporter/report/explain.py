@@ -36,7 +36,7 @@ def explain(run: Run, name: str) -> list[Line]:
         if parts[0].lower() == "node":  # A namespace may have that name too, but not with a capital.
             owners = [f"Node/{parts[1]}", *(owners if parts[0] == "node" else ())]
     else:
-        raise ExporterError(f"cannot explain {name!r}; write namespace/name, Kind/namespace/name or Node/name")
+        raise ExporterError(f"cannot explain {name!r}; write a URL, namespace/name, Kind/namespace/name or Node/name")
     lines: list[Line] = []
     for each in sorted((each for each in objects if each.owner in owners), key=lambda each: owners.index(each.owner)):
         body = _node(each, run) if isinstance(each, Node) else _object(each, run)
