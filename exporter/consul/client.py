@@ -3,7 +3,7 @@
 import base64
 import json
 import ssl
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from exporter.proxies import connection_pool, without_login
 CONNECT_SECONDS = 5
 READ_SECONDS = 30
 RETRIES = 3
+CONNECTIONS = 4
 
 
 class ConsulDenied(ExporterError):
@@ -55,7 +56,7 @@ class ConsulClient:
         if connection.token:
             headers["X-Consul-Token"] = connection.token
         tls = _tls_options(connection) if connection.url.startswith("https") else {}
-        self._pool = connection_pool(connection.proxy, headers=headers, maxsize=4, **tls)
+        self._pool = connection_pool(connection.proxy, headers=headers, maxsize=CONNECTIONS, **tls)
 
     def send(
         self,
@@ -110,17 +111,31 @@ class ConsulClient:
         found = self.call("GET", f"kv/{key}")
         return _entry(found[0]) if found else None
 
-    def list(self, prefix: str, index: int = 0, wait: float = 0) -> KeyListing:
-        """Every key under `prefix`. With `index`, blocks until something changes or `wait` seconds pass."""
-        query = {"recurse": "true"} | blocking(index, wait)
+    def names(self, prefix: str, index: int = 0, wait: float = 0) -> tuple[Sequence[str], int]:
+        """The keys' names alone, and their index. It blocks as `list` does."""
+        return self._under(prefix, {"keys": "true"} | blocking(index, wait), wait)
+
+    def index_of(self, prefix: str) -> int:
+        """That of the last write or deletion under the prefix."""
+        return self._under(prefix, {"keys": "true", "separator": "/"})[1]
+
+    def list(self, prefix: str, index: int = 0, wait: float = 0, checked: bool = True) -> KeyListing:
+        """Every key under `prefix`. With `index`, blocks until something changes or `wait` seconds pass.
+
+        `checked` makes sure that the token may read the prefix, which takes one more request.
+        """
+        found, new_index = self._under(prefix, {"recurse": "true"} | blocking(index, wait), wait)
+        if checked and not (index and found):
+            # A list that the token may not read looks empty. A plain read is refused instead.
+            self.get(prefix)
+        return KeyListing([_entry(each) for each in found], new_index)
+
+    def _under(self, prefix: str, query: Mapping[str, str], wait: float = 0) -> tuple[Any, int]:
         response = self.send("GET", f"kv/{prefix}", query, wait=wait)
         found = self.decode("GET", f"kv/{prefix}", response) or []
         if is_filtered(response):
             raise ConsulDenied(f"Consul hid some keys under {prefix} from this token. Give it read access to them all.")
-        if not (index and found):
-            # A list that the token may not read looks empty. A plain read is refused instead.
-            self.get(prefix)
-        return KeyListing([_entry(each) for each in found], int(response.headers["X-Consul-Index"]))
+        return found, int(response.headers["X-Consul-Index"])
 
     def decode(
         self, method: str, path: str, response: urllib3.BaseHTTPResponse, statuses: Container[int] = (200, 404)

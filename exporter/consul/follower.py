@@ -4,13 +4,15 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Generic, TypeVar
 
 from exporter.backoff import Backoff
-from exporter.consul.client import ConsulClient, KeyValue
+from exporter.consul.client import ConsulClient, KeyListing, KeyValue
 from exporter.consul.connection import ConsulConnection
+from exporter.consul.rereading import FEW_KEYS, reread
 from exporter.errors import ExporterError
 
 log = logging.getLogger(__name__)
@@ -101,12 +103,25 @@ def keys_under(prefix: str) -> Read[KeyValue]:
 
 
 def _read_keys(prefix: str, client: ConsulClient, before: Reading[KeyValue] | None, wait: float) -> Reading[KeyValue]:
-    listing = client.list(prefix, index_to_pass(before, wait), wait)
+    listing = _list_keys(client, prefix, before, wait)
     entries, changed = compare_entries(before.entries if before else {}, {each.key: each for each in listing.entries})
     if wait and not changed <= entries.keys():
         client.get(prefix)  # The keys may only have been hidden from a token that has lost its access.
     went_back = before is not None and _is_older(entries, listing.index, changed, before)
     return Reading(entries, listing.index, changed, went_back)
+
+
+def _list_keys(client: ConsulClient, prefix: str, before: Reading[KeyValue] | None, wait: float) -> KeyListing:
+    if not (before and wait and len(before.entries) > FEW_KEYS):
+        return client.list(prefix, index_to_pass(before, wait), wait)
+    names, index = client.names(prefix, index_to_pass(before, wait), wait)
+    if index == before.index and len(names) == len(before.entries):
+        return KeyListing(list(before.entries.values()), index)
+    # Newer versions of Consul refuse some prefixes that are no key's whole name. A real fault shows again below.
+    with suppress(ExporterError):
+        if names and index > before.index and (listing := reread(client, before.entries, before.index, names, index)):
+            return listing
+    return client.list(prefix)
 
 
 def _is_older(entries: Mapping[str, KeyValue], index: int, changed: frozenset[str], before: Reading[KeyValue]) -> bool:
@@ -123,5 +138,6 @@ def index_to_pass(before: Reading[T] | None, wait: float) -> int:
 
 def compare_entries(old: Mapping[str, T], new: Mapping[str, T]) -> tuple[dict[str, T], frozenset[str]]:
     """The new entries, with the old object for each that is equal, and the names of those that differ."""
-    changed = frozenset(name for name in old.keys() | new.keys() if old.get(name) != new.get(name))
+    written = (name for name, entry in new.items() if (was := old.get(name)) is not entry and was != entry)
+    changed = frozenset([*written, *(old.keys() - new.keys())])
     return {name: entry if name in changed else old[name] for name, entry in new.items()}, changed

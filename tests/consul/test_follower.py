@@ -1,11 +1,14 @@
 import queue
+import random
 
 import pytest
 import urllib3
 
+from exporter.consul.client import ConsulClient
 from exporter.consul.connection import ConsulConnection
 from exporter.consul.follower import ConsulFollower, keys_under
 from exporter.consul.reading import instances_of
+from exporter.consul.transactions import batches, set_if_unchanged, transact
 from exporter.plan.records import catalog
 from tests.waiting import wait_for
 
@@ -51,6 +54,43 @@ def test_it_names_what_changed_and_notices_a_restore(consul, follow):
     consul.start()
     wait_for(lambda: not follower.problem)
     assert (follower.latest.entries, follower.latest.went_back) == (first.entries, False)
+
+
+class Counting(ConsulClient):
+    fetched = 0
+
+    def list(self, *arguments, **options):
+        listing = super().list(*arguments, **options)
+        self.fetched += len(listing.entries)
+        return listing
+
+
+def test_among_many_keys_a_change_fetches_few_and_misses_none(consul):
+    chance, client, read = random.Random(1), Counting(ConsulConnection(consul.url)), keys_under("p/")
+    names = [f"p/{cluster}/{space}/app-{n}" for cluster in "ab" for space in ("shop", "shops", "é") for n in range(200)]
+    for batch in batches(set_if_unchanged(name, b"0", 0, 0) for name in names[::2] + names[1:100:2]):
+        transact(client, batch)
+    reading = read(client, None, 0)
+    snapshot = urllib3.request("GET", f"{consul.url}/v1/snapshot", timeout=60).data
+
+    def check(went_back=False):
+        client.fetched = 0
+        after = read(client, reading, 0.05)
+        found = {key: (each.value.decode(), each.modify_index) for key, each in after.entries.items()}
+        assert found == {key: (each.value, each.modify_index) for key, each in consul.entries("p/").items()}
+        assert after.went_back == went_back
+        return after
+
+    for step in range(40):
+        for name in chance.sample(names, count := chance.choice([0, 1, 1, 1, 3])):
+            consul.delete(name) if chance.random() < 0.3 else consul.put(name, str(step))
+        reading = check()
+        assert client.fetched <= count * 64
+    consul.put(names[0], "after the snapshot")
+    reading = check()
+    consul.request("PUT", "/v1/snapshot", snapshot)
+    consul.put(names[-1], "after the restore")
+    check(went_back=True)
 
 
 def test_it_follows_the_catalog(consul, follow):
