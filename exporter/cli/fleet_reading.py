@@ -46,7 +46,8 @@ def _config(stack: str | None, overrides: Sequence[str]) -> Config:
     project = None if stack else find_project(Path())
     names = project.stack_names() if project else []
     # Settings are valid only with a cluster's id, although none is read.
-    configs = [load_config(name, ["clusterId=any", *overrides]) for name in [*names] or [stack]]
+    stacks: Sequence[str | None] = names or (stack,)
+    configs = [load_config(name, ["clusterId=any", *overrides]) for name in stacks]
     if len({(each.settings.kv_prefix, *sorted(each.consul_config.items())) for each in configs}) > 1:
         raise ExporterError(f"the stacks publish to different places; pass --stack with one of {', '.join(names)}")
     return configs[0]

@@ -9,8 +9,10 @@ from pydantic import ValidationError
 from exporter.model.findings import Broken, Findings, Pending, quoted
 from exporter.model.objects import Namespaced
 from exporter.model.routes import first_problem
-from exporter.plan.routing.context import Context, default_backend_owner
+from exporter.plan.routing.admission import admit, refusal_of_namespace
+from exporter.plan.routing.context import Context
 from exporter.plan.routing.groups import Groups
+from exporter.plan.routing.stored import default_backend_owner
 from exporter.sources.backends import BackendMaker
 from exporter.sources.classes import Choice, near_miss
 from exporter.sources.draft import Draft
@@ -26,13 +28,15 @@ class Drafts:
 
 
 def draft_routes(context: Context, groups: Mapping[str, Groups], findings: Findings) -> Drafts:
-    settings, result = context.settings, Drafts()
+    settings, scope, result = context.settings, context.scope, Drafts()
 
     def attempt(owner: str, name: str, make: Callable[[BackendMaker], Draft]) -> None:
-        balancer = settings.balancers[name]
-        maker = BackendMaker(owner, name, balancer, groups[name], context.snapshot, context.published, findings)
+        balancer, off_limits = settings.balancers[name], context.own_addresses.off_limits(name)
+        maker = BackendMaker(
+            owner, name, balancer, groups[name], context.snapshot, context.published, findings, off_limits
+        )
         try:
-            result.drafts.append(make(maker))
+            result.drafts.append(admit(make(maker), context, findings))
             return
         except Broken as problem:
             findings.error(owner, *problem.reasons)
@@ -41,28 +45,38 @@ def draft_routes(context: Context, groups: Mapping[str, Groups], findings: Findi
         except ValidationError as error:
             findings.error(owner, f"its route cannot be stored: {first_problem(error)}; correct that value")
         result.broken.add(owner)
+        scope.reads_nodes()
 
     for name, balancer in settings.balancers.items():
         if balancer.default_backend:
             attempt(default_backend_owner(name), name, partial(default_backend_draft, balancer.default_backend))
-    for target in claimable(settings, context.snapshot):
-        source = SOURCES[target.kind]
+    for target in claimable(settings, scope.part):
+        source, owner = SOURCES[target.kind], target.owner
+        scope.turn_to(owner)
         choice = source.choose(target, settings)
-        if choice.balancer:
+        if not choice.balancer:
+            _note_unclaimed(target, choice, context, findings, result)
+        elif refusal := refusal_of_namespace(target.namespace, choice.balancer, settings):
+            findings.error(owner, refusal)
+        else:
             result.claimed.append((target, choice))
-            attempt(target.owner, choice.balancer, partial(source.draft, target, choice, settings))
-        elif slip := near_miss(choice, settings):
-            message = (
-                f"its class {quoted(slip[0])} names no balancer; did you mean {slip[1]}? "
-                "If another controller serves that class, add it to otherClasses"
-            )
-            # A typo must not take a served object off the air.
-            if target.owner in context.own_routes:
-                findings.error(target.owner, message)
-                result.broken.add(target.owner)
-                result.claimed.append((target, choice))
-            else:
-                findings.warn(target.owner, message)
-        elif warning := source.unclaimed_warning(target, settings):
-            findings.warn(target.owner, warning)
+            attempt(owner, choice.balancer, partial(source.draft, target, choice, settings))
+    scope.turn_to(None)
     return result
+
+
+def _note_unclaimed(target: Namespaced, choice: Choice, context: Context, findings: Findings, result: Drafts) -> None:
+    if slip := near_miss(choice, context.settings):
+        message = (
+            f"its class {quoted(slip[0])} names no balancer; did you mean {slip[1]}? "
+            "If another controller serves that class, add it to otherClasses"
+        )
+        # A typo must not take a served object off the air.
+        if target.owner in context.own_routes:
+            findings.error(target.owner, message)
+            result.broken.add(target.owner)
+            result.claimed.append((target, choice))
+        else:
+            findings.warn(target.owner, message)
+    elif warning := SOURCES[target.kind].unclaimed_warning(target, context.settings):
+        findings.warn(target.owner, warning)
