@@ -10,12 +10,13 @@ from pathlib import Path
 from exporter.model.routes import Backend, BalancerConfig, Group, Listener, Member, Route, Rule, encode
 from exporter.targets.haproxy.rendering import RenderOptions, render_balancer
 from tests.builders import PREFIX, messages, plan_for
-from tests.rig.servers import App, eventually, fetch
+from tests.rig.servers import App, eventually, fetch, write_certificate
 from tests.sandbox import free_port
 from tests.sandbox.processes import Child
 
 ROOT = f"{PREFIX}/balancers/edge/"
 NODE = "127.0.1.1"
+STREAM_MODULE = "/usr/lib/nginx/modules/ngx_stream_module.so"
 
 
 def route(name, node_port, cluster="a", *, host=None, listener=None, backend=None, **fields):
@@ -34,12 +35,36 @@ def route(name, node_port, cluster="a", *, host=None, listener=None, backend=Non
     return {route_key(name, cluster): encode(value)}
 
 
+def ingress_route(name, *rules, cluster="a", namespace="shop", protocols=("http",), redirect=(), **fields):
+    """The key and value of an Ingress's route. `backends` gives each one's node port, or else its fields."""
+    backends = {
+        key: Backend(
+            service=f"{namespace}/{key}", **{"group": "all"} | (each if type(each) is dict else {"node_port": each})
+        )
+        for key, each in fields.pop("backends").items()
+    }
+    listeners = tuple(
+        Listener(protocol=each, rules=rules, redirect_hosts=redirect if each == "http" else ()) for each in protocols
+    )
+    named = {"kind": "Ingress", "namespace": namespace, "name": name}
+    value = Route(version=1, shared=True, listeners=listeners, backends=backends, **named | fields)
+    return {f"{ROOT}{cluster}/routes/ingress/{namespace}/{name}": encode(value)}
+
+
+def rule(backend, host="web.test", path="/", **fields):
+    return Rule(backend=backend, host=host, path=path, **fields)
+
+
 def route_key(name, cluster="a"):
     return f"{ROOT}{cluster}/routes/service/shop/{name}"
 
 
 def tcp(port, address=None):
     return Listener(protocol="tcp", address=address, port=port, rules=(Rule(backend="http"),))
+
+
+def udp(port, address=None):
+    return Listener(protocol="udp", address=address, port=port, rules=(Rule(backend="http"),))
 
 
 def group(*addresses, cluster="a", name="all"):
@@ -140,16 +165,36 @@ class Rig(contextlib.ExitStack):
         self.callback(agent.process.end)
         return agent
 
-    def haproxy(self, *values, **options):
+    def haproxy(self, *values, stdout=None, **options):
         """Runs the rendered files as they are, from another directory."""
         merged = {key: value for each in values for key, value in each.items()}
         rendered = render_balancer(PREFIX, "edge", merged, RenderOptions(**options))
-        process = Child(["haproxy", "-db", "-f", write_files(self.folder / "rendered", rendered.files)], cwd="/")
+        command = ["haproxy", "-db", "-f", write_files(self.folder / "rendered", rendered.files)]
+        process = Child(command, cwd="/", stdout=stdout)
         self.callback(process.end)
         eventually(lambda: process.poll() is not None or fetch(self.http, "probe.invalid").status)
         assert process.poll() is None
         process.warnings, process.rendered = rendered.warnings, rendered
         return process
+
+    def nginx(self, rendered):
+        folder = write_files(self.folder / "nginx", rendered.files).parent
+        (folder / "nginx.pid").unlink(missing_ok=True)
+        module = f"load_module {STREAM_MODULE};"
+        process = Child(["nginx", "-e", "stderr", "-p", folder, "-c", "nginx.conf", "-g", module])
+        self.callback(process.end)
+        eventually(lambda: process.poll() is not None or (folder / "nginx.pid").exists())
+        assert process.poll() is None
+        return process
+
+    def certificates(self):
+        """A folder with a default certificate."""
+        write_certificate("any", self.folder / "certificates/default.pem")
+        return self.folder / "certificates"
+
+    def templates(self, **files):
+        write_files(self.folder / "templates", {f"{name}.j2": text for name, text in files.items()})
+        return self.folder / "templates"
 
     def until(self, condition):
         """Also waits out a reload: for a moment the old HAProxy and the new one both take connections."""

@@ -45,11 +45,16 @@ class _Server(socketserver.ThreadingTCPServer):
 
 
 class App(_Server):
-    """Answers with its name and what it saw. /healthz answers `health`."""
+    """Answers with its name and what it saw. /healthz answers `health`.
+
+    The request header X-Pause makes it fall quiet for so many seconds within its answer, and X-Reply-Cookie comes back
+    as Set-Cookie.
+    """
 
     def __init__(self, name, address, port, proxy=False, certificate=None):
         super().__init__(address, port, _Describe)
         self.name, self.proxy, self.health, self.paths, self.tls = name, proxy, 200, set(), None
+        self.hosts = set()
         if certificate:
             self.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             self.tls.load_cert_chain(certificate)
@@ -71,16 +76,21 @@ class _Describe(BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.server.paths.add(self.path)
+        self.server.hosts.add(self.headers["Host"])
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
         seen = {"name": self.server.name, "client": self.client, "method": self.command}
         seen |= {"path": self.requestline.split()[1], "sni": getattr(self.request, "sni", None)}
         seen["headers"] = {name.lower(): self.headers.get_all(name) for name in self.headers}
         body = json.dumps(seen).encode()
         self.send_response(self.server.health if self.path == "/healthz" else 200)
         self.send_header("Content-Length", str(len(body)))
+        if "X-Reply-Cookie" in self.headers:
+            self.send_header("Set-Cookie", self.headers["X-Reply-Cookie"])
         self.end_headers()
+        time.sleep(float(self.headers.get("X-Pause", 0)))
         self.wfile.write(body)
 
-    do_DELETE = do_GET
+    do_DELETE = do_POST = do_GET
 
     def log_message(self, *_):
         pass
@@ -95,6 +105,30 @@ class _Echo(socketserver.BaseRequestHandler):
     def handle(self):
         while data := self.request.recv(4096):
             self.request.sendall(data)
+
+
+class UdpApp(socketserver.UDPServer):
+    """Answers each datagram with its name."""
+
+    def __init__(self, name, address, port):
+        self.address_family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        super().__init__((address, port), lambda got, client, _: got[1].sendto(name.encode(), client))
+
+    start, stop = _Server.start, _Server.stop
+
+
+def ask_udp(where, source=None, timeout=1):
+    """The answer to one datagram, or None."""
+    with socket.socket(socket.AF_INET6 if ":" in where[0] else socket.AF_INET, socket.SOCK_DGRAM) as client:
+        client.settimeout(timeout)
+        if source:
+            client.bind((source, 0))
+        try:
+            client.connect(where)
+            client.send(b"?")
+            return client.recv(512).decode()
+        except OSError:
+            return None
 
 
 class Relay(_Server):
@@ -120,7 +154,9 @@ class _Relay(socketserver.BaseRequestHandler):
             target.shutdown(socket.SHUT_RDWR)
 
 
-def fetch(where, host="web.test", path="/", *, source=None, tls=False, method="GET", headers=None, timeout=5):
+def fetch(
+    where, host="web.test", path="/", *, source=None, tls=False, method="GET", headers=None, timeout=5, body=None
+):
     """The status, and what the app saw. `status` is None if the connection fails."""
     answer = SimpleNamespace(status=None, name=None, certificate=None)
     connection = http.client.HTTPConnection(*where, timeout=timeout, source_address=source and (source, 0))
@@ -131,7 +167,7 @@ def fetch(where, host="web.test", path="/", *, source=None, tls=False, method="G
             context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
             connection.sock = context.wrap_socket(connection.sock, server_hostname=host)
             answer.certificate = x509.load_der_x509_certificate(connection.sock.getpeercert(True))
-        connection.request(method, path, headers={"Host": host} | (headers or {}))
+        connection.request(method, path, body, headers={"Host": host} | (headers or {}))
         response = connection.getresponse()
         answer.text, answer.status, answer.reply = response.read().decode(), response.status, response.headers
         if answer.text.startswith("{"):

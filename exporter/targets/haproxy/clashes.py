@@ -6,6 +6,7 @@ from typing import NamedTuple
 from exporter.model.claims import Claim, http_listener_claim, listener_claims, rule_claims
 from exporter.model.routes import BalancerConfig
 from exporter.targets.haproxy.memo import once_for_each
+from exporter.targets.haproxy.ranges import ranges_of
 from exporter.targets.haproxy.reader import ClusterRoute
 from exporter.targets.haproxy.sites import Entrant
 
@@ -89,6 +90,9 @@ class Clashes:
 @once_for_each
 def _needs(source: ClusterRoute) -> list[_Needs]:
     route, cluster, config = source.route, source.cluster, source.config
+    # Every rule's claim holds the route's lists. Their digest is as good, and quick to hash for each rule.
+    for ranges in ranges_of(route):
+        route = route.model_copy(update={"source_ranges": (ranges.name,), "denied_ranges": ()})
     return [
         _Needs(
             listener_claims(route, listener, cluster, config),

@@ -42,7 +42,7 @@ class Sections:
         self.by_name[name] = uses[0]
         self.uses += uses
         self.owners[name] = first.source.key
-        for ranges in first.handling.ranges:
+        for ranges in first.handling.ranges if first.mode != "udp" else ():
             self.range_files |= ranges.files
         if first.source.route.attributes and not first.refused:
             self._note_use(first.source, uses[0].used_attributes)

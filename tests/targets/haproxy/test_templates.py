@@ -34,11 +34,6 @@ PIECES = ["\n", "\r", " ", "\t", '"', "'", "\\", "#", "$HOME", "${PATH}", "%[src
 PIECES += [")", "é", "\0", "\x85", "\u2028", "a", "b", "/", ";", "|", "\n    server extra 127.0.0.1:1", "\\x0a", "{{"]
 
 
-def templates(rig, **files):
-    write_files(rig.folder / "templates", {f"{name}.j2": text for name, text in files.items()})
-    return rig.folder / "templates"
-
-
 def hostile(pick):
     return "".join(pick.choices(PIECES, k=pick.randint(0, 3)))
 
@@ -56,7 +51,7 @@ def test_each_block_takes_effect(rig):
     haproxy = rig.haproxy(
         rig.cluster() | route("web", web.port, attributes={"allow": ["127.0.0.1"], "colour": "red"}),
         route("empty", None) | route("db", web.port, listener=tcp(port), attributes={"closed": True}),
-        templates=templates(rig, tuning=tuning, allow=ALLOW_LIST),
+        templates=rig.templates(tuning=tuning, allow=ALLOW_LIST),
     )
     assert rig.get().headers["x-site"] == [f"north:{rig.http[1]}"]
     assert rig.get(source="127.0.8.8").name is None
@@ -71,7 +66,7 @@ def test_each_cluster_applies_its_own_attributes_and_a_difference_is_reported(ri
     values = rig.cluster("a") | rig.cluster("b")
     for cluster in "ab":
         values |= route("web", rig.app(cluster).port, cluster, shared=True, attributes={"note": cluster})
-    haproxy = rig.haproxy(values, templates=templates(rig, headers=HEADERS))
+    haproxy = rig.haproxy(values, templates=rig.templates(headers=HEADERS))
     assert {(each.name, *each.headers["x-bare"]) for each in (rig.get() for _ in range(40))} == {("a", "a"), ("b", "b")}
     assert "other attributes than in cluster a" in haproxy.warnings[0]
 
@@ -80,7 +75,7 @@ def test_hostile_attributes_arrive_as_text_or_are_refused(rig):
     pick, web = random.Random(1), rig.app("web")
     notes = [*PIECES, *(hostile(pick) for _ in range(300)), [], {"a": 1}, None]
     routes = (route(f"web{number}", web.port, attributes={"note": note}) for number, note in enumerate(notes))
-    rig.haproxy(rig.cluster(), *routes, templates=templates(rig, headers=HEADERS))
+    rig.haproxy(rig.cluster(), *routes, templates=rig.templates(headers=HEADERS))
     accepted = 0
     for number, note in enumerate(notes):
         answer = rig.get(f"web{number}.test")
@@ -94,7 +89,7 @@ def test_hostile_attributes_arrive_as_text_or_are_refused(rig):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_hostile_objects_add_no_directive(rig, seed):
-    pick, folder = random.Random(seed), templates(rig, headers=HEADERS)
+    pick, folder = random.Random(seed), rig.templates(headers=HEADERS)
 
     def render(text):
         objects = [node("one", NODE)]
@@ -127,7 +122,7 @@ def test_hostile_objects_add_no_directive(rig, seed):
 def test_a_route_that_haproxy_refuses_does_not_block_the_rest(live):
     web, other = live.app("web"), live.app("other")
     live.publish(live.cluster(), route("web", web.port, attributes={"allow": ["127.0.0.1"]}))
-    agent = live.agent("--templates", templates(live, allow=ALLOW_LIST)).ready()
+    agent = live.agent("--templates", live.templates(allow=ALLOW_LIST)).ready()
     junk = {"allow": ["127.0.0.0/99"]}
     live.publish(route("web", web.port, attributes=junk), route("new", other.port, attributes=junk))
     live.publish(route("flag", other.port, attributes={"allow": ["-f"]}), route("fine", other.port))
@@ -149,7 +144,7 @@ def test_a_route_that_inherits_a_frontend_and_fails_in_it_does_not_block_the_res
     for cluster, value in (("a", "5s"), ("b", "five")):
         shared = route("db", web.port, cluster, listener=listener, shared=True, attributes={"max": value})
         live.publish(live.cluster(cluster), shared)
-    agent = live.agent("--templates", templates(live, tuning=timeout)).ready()
+    agent = live.agent("--templates", live.templates(tuning=timeout)).ready()
     live.consul.delete(route_key("db"))
     eventually(lambda: agent.warned("shop/db has no servers"))
     live.publish(route("new", web.port))
@@ -158,7 +153,7 @@ def test_a_route_that_inherits_a_frontend_and_fails_in_it_does_not_block_the_res
 
 def test_a_new_agent_whose_templates_fail_every_route_is_not_healthy(live):
     live.publish(live.cluster(), route("web", live.app("web").port))
-    agent = live.agent("--templates", templates(live, tuning="{% block backend %}timeout servr 5m{% endblock %}"))
+    agent = live.agent("--templates", live.templates(tuning="{% block backend %}timeout servr 5m{% endblock %}"))
     eventually(lambda: "every route is refused" in agent.log)
     assert agent.get("/healthz").status == 503
 
@@ -166,16 +161,16 @@ def test_a_new_agent_whose_templates_fail_every_route_is_not_healthy(live):
 def test_broken_templates_leave_the_last_good_ones_in_use(live):
     web = live.app("web")
     live.publish(live.cluster(), route("web", web.port, attributes={"note": "hello"}))
-    options = ["--templates", templates(live, tuning=HEADERS)]
+    options = ["--templates", live.templates(tuning=HEADERS)]
     agent = live.agent(*options).ready()
-    templates(live, tuning="{% block backend %}no such keyword{% endblock %}")
+    live.templates(tuning="{% block backend %}no such keyword{% endblock %}")
     eventually(lambda: agent.warned("the last good templates stay in use"))
     agent.stop()
     agent = live.agent(*options).ready()
     live.publish(route("new", web.port))
     live.until(lambda: live.get("new.test").name == "web")
     throughout(lambda: live.get().headers["x-bare"] == ["hello"], 0.2)
-    templates(live, tuning=HEADERS.replace("X-Bare", "X-New"))
+    live.templates(tuning=HEADERS.replace("X-Bare", "X-New"))
     live.until(lambda: live.get().headers.get("x-new") == ["hello"])
 
 
@@ -191,7 +186,7 @@ def test_broken_templates_leave_the_last_good_ones_in_use(live):
 )
 def test_mistakes_in_a_template_are_named(rig, text, problem):
     with pytest.raises(ExporterError, match=problem):
-        render_balancer(PREFIX, "edge", rig.cluster(), RenderOptions(templates(rig, tuning=text)))
+        render_balancer(PREFIX, "edge", rig.cluster(), RenderOptions(rig.templates(tuning=text)))
 
 
 def test_the_files_do_not_depend_on_the_order_of_keys_or_name_a_path(rig):
