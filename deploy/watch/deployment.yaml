@@ -39,7 +39,7 @@ spec:
       containers:
         - name: watch
           image: registry.example/service-exporter-fleet:1
-          command: [service-exporter, watch, --stack, prod, --listen, "0.0.0.0:9181"]
+          command: [service-exporter, watch, --stack, prod, --write-through, --listen, "0.0.0.0:9181"]
           envFrom:
             # PULUMI_BACKEND_URL with its credentials, PULUMI_CONFIG_PASSPHRASE, and the CONSUL_ variables.
             - secretRef:

@@ -12,6 +12,11 @@ from exporter.garbage import collect_less
 
 DAY_SECONDS = 86_400
 
+WriteThrough = Annotated[
+    bool,
+    Option("--write-through", help="Write new and changed keys to Consul at once. Pulumi records them afterwards."),
+]
+
 
 def sync(
     stack: Stack = None,
@@ -21,6 +26,7 @@ def sync(
     metrics_file: Annotated[
         Path | None, Option(metavar="PATH", help="Write Prometheus metrics here, also when the run fails.")
     ] = None,
+    write_through: WriteThrough = False,
 ) -> None:
     """Do what `pulumi up` would, for only what has changed. With nothing to do, start no update.
 
@@ -33,7 +39,7 @@ def sync(
     from exporter.sync.once import run_sync
 
     _log_to_stdout("%(message)s")
-    run_sync(stack, overrides or [], manifests or [], namespace, metrics_file, this_command())
+    run_sync(stack, overrides or [], manifests or [], namespace, metrics_file, this_command(), write_through)
 
 
 def watch(
@@ -55,13 +61,14 @@ def watch(
             help="How long a deletion counts towards the guard. 0: only its own run.",
         ),
     ] = 600,
+    write_through: WriteThrough = False,
 ) -> None:
     """Sync whenever the cluster or Consul changes. Replicas elect one leader.
 
     \b
     Examples:
       service-exporter watch --stack prod
-      service-exporter watch --stack prod --listen 0.0.0.0:9181 --deletion-window 1800
+      service-exporter watch --stack prod --write-through --listen 0.0.0.0:9181 --deletion-window 1800
     """
     from exporter.probes import parse_listen
     from exporter.sync.selection import choose_stack
@@ -70,7 +77,7 @@ def watch(
     _log_to_stdout("%(asctime)s %(levelname)s %(message)s")
     # It warns whenever there are more watches than pooled connections.
     logging.getLogger("urllib3.connectionpool").setLevel(logging.ERROR)
-    options = WatchOptions(parse_listen(listen), resync, deletion_window, namespace)
+    options = WatchOptions(parse_listen(listen), resync, deletion_window, namespace, write_through)
     Watcher(choose_stack(stack, overrides or [], manifests or []), options).run()
 
 

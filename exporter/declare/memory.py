@@ -5,13 +5,15 @@ These are the calls behind StackReference. Unlike it they answer at once, and le
 
 import json
 import subprocess
-from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import pulumi
 import tenacity
 
-from exporter.declare.holdings import with_holdings
+from exporter.declare.holdings import is_built_in, with_holdings
+from exporter.declare.recorded import State, id_in, parse_state
+from exporter.declare.sdk import full_stack_name
 from exporter.errors import ExporterError
 from exporter.model.published import StackState
 
@@ -25,30 +27,26 @@ def with_state(stack: StackState) -> StackState:
 
     Never ask it of a stack without outputs: CLI 3.125 crashes if there is no state at all.
     """
-    return _with_resources(stack, _ask("readStackResourceOutputs", "stackName").values())
+    resources = _ask("readStackResourceOutputs", "stackName")
+    found = ((id_in(urn), each.get("outputs") or {}) for urn, each in resources.items())
+    return with_holdings(stack, ((id.type, outputs) for id, outputs in found if is_built_in(id, outputs)))
 
 
 def with_exported_state(stack: StackState) -> StackState:
-    """For a stack that has never finished a run. One that was killed has keys all the same, so the CLI is asked."""
+    """For a stack that has none of our outputs. It may have keys all the same, so the CLI is asked."""
+    found = exported_state().for_guards(stack.name, stack.rerun)
+    return replace(found, outputs=stack.outputs or found.outputs)
+
+
+def exported_state() -> State:
     try:
-        exported = json.loads(_export())
+        return parse_state(json.loads(_export()))
     except (OSError, ValueError, subprocess.SubprocessError):
-        exported = {}
-    return _with_resources(stack, (exported.get("deployment") or {}).get("resources") or ())
-
-
-def _with_resources(stack: StackState, resources: Iterable[dict[str, Any]]) -> StackState:
-    return with_holdings(stack, ((each["type"], each.get("outputs") or {}) for each in resources))
-
-
-def _full_name() -> str:
-    """A file backend of the old layout has no organization, and takes only the bare name."""
-    organization = pulumi.runtime.settings.SETTINGS.organization
-    return f"{organization}/{pulumi.get_project()}/{pulumi.get_stack()}" if organization else pulumi.get_stack()
+        return State()
 
 
 def _ask(function: str, argument: str) -> dict[str, Any]:
-    stack = _full_name()
+    stack = full_stack_name()
     try:
         answer = _invoke(f"pulumi:pulumi:{function}", {argument: stack})
     except Exception as error:  # The SDK raises nothing narrower.
@@ -67,5 +65,5 @@ def _invoke(token: str, arguments: dict[str, str]) -> Any:
 
 @_retried
 def _export() -> bytes:
-    command = ["pulumi", "stack", "export", "--stack", _full_name(), "--non-interactive"]
+    command = ["pulumi", "stack", "export", "--stack", full_stack_name(), "--non-interactive"]
     return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=60).stdout

@@ -1,8 +1,10 @@
 """Pulumi resources as plain data, so that declaring, comparing and reporting all read the same list."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+PROVIDERS = "pulumi:providers:"  # how the type of every provider begins
 
 
 class ResourceId(NamedTuple):
@@ -38,6 +40,12 @@ class Resource:
     depends_on: tuple[ResourceId, ...] = ()
     delete_before_replace: bool = False
     provider: ResourceId | None = None  # None: the package's default provider
+    deleted_with: ResourceId | None = None  # when that one is deleted too, this one needs no delete of its own
+    ignore_changes: tuple[str, ...] = ()  # top-level inputs that count only when the resource is created
+    secret_outputs: tuple[str, ...] = ()
+    # Waits for these as `depends_on` does, but leaves no trace in the state, so they can be deleted without it.
+    after: tuple[ResourceId, ...] = ()
+    balancer: str = ""  # set by the resource list: the balancer whose target built it, or allocates its address
 
     @property
     def id(self) -> ResourceId:
@@ -45,3 +53,37 @@ class Resource:
 
     def output(self, name: str = "id") -> OutputOf:
         return OutputOf(self.id, name)
+
+    @property
+    def package(self) -> str:
+        """Of its provider, such as `consul`."""
+        return self.type.removeprefix(PROVIDERS).partition(":")[0]
+
+    def needs(self) -> Iterator[ResourceId]:
+        """The resources that must be declared for this one to be."""
+        yield from (each.resource for each in references(self.inputs))
+        yield from self.depends_on
+        yield from filter(None, (self.provider, self.deleted_with))
+
+
+def references(value: Any) -> Iterator[OutputOf]:
+    if isinstance(value, OutputOf):
+        yield value
+    elif isinstance(value, Secret):
+        yield from references(value.value)
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from references(item)
+
+
+def substituted(value: Any, output: Callable[[OutputOf], Any], secret: Callable[[Any], Any]) -> Any:
+    """A copy of an input, with what the functions give in place of each OutputOf and Secret."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, Mapping):
+        return {name: substituted(item, output, secret) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [substituted(item, output, secret) for item in value]
+    if isinstance(value, Secret):
+        return secret(substituted(value.value, output, secret))
+    return output(value) if isinstance(value, OutputOf) else value

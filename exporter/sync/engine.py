@@ -60,6 +60,7 @@ class Supervision:
     silence_seconds: float = 0  # how long the engine outlives a frozen supervisor; 0: for ever
     grace_seconds: float = 30  # how long it has to save the state, once its supervisor is gone
     interrupted = False  # set to end the update in good order
+    updating = False  # while such a command runs
 
     def starting(self, pid: int) -> None:
         """Raise, and the engine never starts."""
@@ -94,11 +95,12 @@ class Engine:
         boss = self.supervision
         launcher = [sys.executable, "-I", "-S", str(_LAUNCHER), str(boss.silence_seconds), str(boss.grace_seconds)]
         # A file, since a plugin that outlived a killed engine would hold a pipe open.
-        with tempfile.TemporaryFile() as output:
+        # And a folder, since the Kubernetes provider leaves a copy of the kubeconfig behind in each run.
+        with tempfile.TemporaryFile() as output, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             process = subprocess.Popen(
                 [*launcher, find_pulumi(), "--non-interactive", "--color=never", *args],
                 cwd=self.directory,
-                env=_environment(variables or {}),
+                env=_environment({"TMPDIR": scratch, **(variables or {})}),
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
@@ -107,11 +109,13 @@ class Engine:
             )
             assert process.stdin
             try:
+                boss.updating = True
                 boss.starting(process.pid)
                 self._supervise(process, process.stdin)
             finally:
                 process.stdin.close()
                 process.wait()
+                boss.updating = False
             output.seek(0)
             text = output.read().decode(errors="replace")
         failure = self._failure(process.returncode, text) if process.returncode else None

@@ -9,31 +9,30 @@ from types import FrameType
 
 from exporter.errors import ExporterError
 from exporter.report.text import counted
-from exporter.sync.converge import apply, guard_texts, log_findings, survey_again, take_survey
-from exporter.sync.engine import Engine, Supervision
+from exporter.sync.converge import guard_texts, log_findings
+from exporter.sync.engine import Supervision
 from exporter.sync.metrics import Metrics, write_metrics
-from exporter.sync.selection import StackChoice, choose_stack
+from exporter.sync.selection import choose_stack
+from exporter.sync.ways import ThroughTheEngine, WritingThrough
 
 log = logging.getLogger(__name__)
 
-MOST_UPDATES = 3  # pending operations, a provider's new settings, and then the drift that those hid
+# A dead leader's lock, pending operations, a provider's new settings, the drift that those hid, and the targets.
+MOST_UPDATES = 5
 
 
-class _Signals(Supervision):
+class _Signals:
     """Lets the engine save its state and release its lock before this process ends."""
 
-    updating = False
+    def __init__(self, supervision: Supervision) -> None:
+        self._supervision = supervision
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._handle)
 
-    def starting(self, pid: int) -> None:
-        self.updating = True
-
-    def ended(self, pid: int, locked_out: bool) -> None:
-        self.updating = False
-
-    def handle(self, _number: int, _frame: FrameType | None) -> None:
-        if not self.updating or self.interrupted:
+    def _handle(self, _number: int, _frame: FrameType | None) -> None:
+        if not self._supervision.updating or self._supervision.interrupted:
             raise ExporterError("interrupted")
-        self.interrupted = True
+        self._supervision.interrupted = True
 
 
 def run_sync(
@@ -43,13 +42,15 @@ def run_sync(
     namespace: str,
     metrics_file: Path | None,
     rerun: str,
+    write_through: bool = False,
 ) -> None:
     metrics, started, succeeded = Metrics(name or ""), time.monotonic(), False
     problems: list[str] = []
     try:
         stack = choose_stack(name, overrides, manifests)
         metrics.stack = stack.name
-        _sync(stack, namespace, rerun, metrics)
+        with (WritingThrough if write_through else ThroughTheEngine)(stack, namespace, rerun) as way:
+            _sync(way, metrics)
         succeeded = True
     except ExporterError as error:
         problems += error.problems
@@ -64,29 +65,25 @@ def run_sync(
         raise ExporterError(*problems)
 
 
-def _sync(stack: StackChoice, namespace: str, rerun: str, metrics: Metrics) -> None:
-    signals = _Signals()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signals.handle)
-    engine = Engine(stack.name, stack.config.directory, signals)
-    survey = take_survey(engine, stack, rerun, namespace)
+def _sync(way: ThroughTheEngine, metrics: Metrics) -> None:
+    supervision = way.engine.supervision
+    _Signals(supervision)
+    survey = way.first_survey()
     metrics.plan = survey.plan
     log_findings(survey.plan)
-    if not survey.needs_update and not guard_texts(survey.plan):
+    if not (way.has_written or survey.needs_update or guard_texts(survey.plan)):
         log.info("Nothing to do: %s up to date.", counted(len(survey.plan.entries), "key"))
     for _ in range(MOST_UPDATES):
-        if not survey.needs_update:
+        if not survey.needs_update or (way.update(survey) and not survey.needs_another):
             break
-        apply(engine, stack, survey)
-        if not survey.needs_another:
-            break
-        if signals.interrupted:
+        if supervision.interrupted:
             raise ExporterError("interrupted")
-        survey = survey_again(engine, survey)
+        survey = way.next_survey(survey)
         metrics.plan = survey.plan
     else:
         raise ExporterError(
-            f"the state of {stack.name} does not settle; see what `pulumi up` says", *guard_texts(survey.plan)
+            f"the state of {way.engine.stack} does not settle; see what `pulumi up` says", *guard_texts(survey.plan)
         )
+    way.finish(survey)
     if texts := guard_texts(survey.plan):
         raise ExporterError(*texts)

@@ -1,42 +1,15 @@
-"""A stack's state, as `pulumi stack export` prints it."""
+"""Reads a stack's state with the Pulumi CLI."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-from exporter.declare.holdings import with_holdings
+from exporter.declare.holdings import our_outputs
+from exporter.declare.recorded import State, parse_state
 from exporter.errors import ExporterError
-from exporter.model.published import StackState
+from exporter.model.resources import Secret
 from exporter.sync.engine import Engine, StackMissing
 
-ROOT_TYPE = "pulumi:pulumi:Stack"
-PROVIDERS = "pulumi:providers:"
-
-
-class Address(NamedTuple):
-    type: str
-    name: str
-
-
-class Resource(NamedTuple):
-    urn: str
-    inputs: Mapping[str, Any]
-    outputs: Mapping[str, Any]
-    needs: tuple[str, ...]  # the URNs of its provider, parent and dependencies
-
-
-@dataclass(frozen=True)
-class State:
-    resources: Mapping[Address, Resource] = field(default_factory=dict)  # all but the root
-    root: Resource | None = None
-    pending: int = 0  # operations that a killed update left
-    half_replaced: bool = False
-    exists: bool = True
-
-    def for_guards(self, name: str | None, rerun: str | None) -> StackState:
-        stack = StackState(name, self.root.outputs if self.root else {}, rerun=rerun)
-        return with_holdings(stack, ((address.type, each.outputs) for address, each in self.resources.items()))
+_SECRET_SIGNATURE = "4dabf18193072939515e22adb298388d"  # the field that marks an encrypted value in a state
 
 
 def read_state(engine: Engine) -> State:
@@ -50,16 +23,20 @@ def read_state(engine: Engine) -> State:
         ) from None
 
 
-def parse_state(exported: Mapping[str, Any]) -> State:
-    deployment = exported["deployment"] or {}
-    resources, root, half_replaced = {}, None, False
-    for each in deployment.get("resources") or ():
-        needs = (each.get("provider", "").rpartition("::")[0], each.get("parent", ""), *each.get("dependencies", ()))
-        resource = Resource(each["urn"], each.get("inputs") or {}, each.get("outputs") or {}, needs)
-        if each.get("delete") or each.get("pendingReplacement") or each.get("initErrors"):
-            half_replaced = True
-        if each["type"] == ROOT_TYPE:
-            root = resource
-        else:
-            resources[Address(*each["urn"].split("::", 3)[2:])] = resource
-    return State(resources, root, len(deployment.get("pending_operations") or ()), half_replaced)
+def users_outputs(engine: Engine, state: State) -> dict[str, Any]:
+    """What the user's own program exported. An update removes every output that it does not export again."""
+    recorded = state.root.outputs if state.root else {}
+    ours = our_outputs(recorded)
+    theirs = {name: value for name, value in recorded.items() if name not in ours}
+    if secrets := [name for name, value in theirs.items() if _SECRET_SIGNATURE in json.dumps(value)]:
+        clear = json.loads(engine.read("stack", "output", "--json", "--show-secrets", "--stack", engine.stack))
+        theirs |= {name: _with_secrets(theirs[name], clear[name]) for name in secrets}
+    return theirs
+
+
+def _with_secrets(recorded: Any, clear: Any) -> Any:
+    if isinstance(recorded, dict):
+        if _SECRET_SIGNATURE in recorded:
+            return Secret(clear)
+        return {name: _with_secrets(item, clear[name]) for name, item in recorded.items()}
+    return list(map(_with_secrets, recorded, clear)) if isinstance(recorded, list) else recorded

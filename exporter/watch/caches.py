@@ -2,22 +2,23 @@
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from itertools import chain
 
 from exporter.config.load import Config
 from exporter.errors import ExporterError
 from exporter.kube import live
-from exporter.kube.api import ApiError, KubeApi, Place
+from exporter.kube.api import ApiError, KubeApi
 from exporter.kube.snapshots import connect, read_files, read_live
 from exporter.model.objects import ClusterObject, Snapshot
 from exporter.model.published import Published
-from exporter.plan.needs import outside_services
+from exporter.watch.backend_caches import PolledObjects, WatchedBackends
 from exporter.watch.informer import Informer
+from exporter.watch.needed import Needed
 
 FILES_POLL_SECONDS = 5
-OUTSIDE_POLL_SECONDS = 30
 UNWATCHED_POLL_SECONDS = 5
-_VALUES_IN_A_QUERY = 50
+TRIM_SECONDS = 30  # how long what is no longer needed may still be watched or polled
 
 
 class FileSource:
@@ -34,6 +35,12 @@ class FileSource:
     def snapshot(self, published: Published, *, cached: bool) -> Snapshot:
         return read_files(self._config, None, self._namespace)[0]
 
+    def relist(self) -> None:
+        """Nothing is kept."""
+
+    def trim(self) -> None:
+        """Nothing is kept."""
+
     def stand_by(self) -> None:
         """Nothing is kept."""
 
@@ -42,23 +49,33 @@ class FileSource:
 
 
 class ApiSource:
+    """Each cached snapshot is at least as new as the one before, in every object. Take them one at a time."""
+
     def __init__(self, config: Config, on_change: Callable[[], None]) -> None:
-        self._config, self._on_change = config, on_change
+        self._config = config
         self._api, self._connecting = connect(config), threading.Lock()
         self._refusals: set[Exception] = set()
-        self._backends: dict[tuple[Place, str], Informer] = {}
         self._listed: list[Informer] = []
-        self._listed = [self._informer(query) for query in live.collections(config.settings)]
-        self.poll_seconds: float | None = None
+        self._listed = [Informer(self.api, query, on_change).start() for query in live.collections(config.settings)]
+        self._backends, self._polled = WatchedBackends(self.api, on_change), PolledObjects(self.api, on_change)
+        self._needed: Needed | None = None
+        self._trim_at: float | None = None
+        self._cluster_uid: tuple[int, str | None] | None = None  # with the number of lists when it was read
 
     @property
     def problem(self) -> str | None:
-        return next(filter(None, (each.problem for each in self._listed)), None)
+        """Not while a cache is merely being listed again on request, since `snapshot` waits for that."""
+        return next((each.problem for each in self._listed if each.problem and (each.failure or not each.lists)), None)
 
     @property
     def backend_problem(self) -> str | None:
         """Apart from `problem`, since passes go on: one may find that the cache is no longer needed."""
-        return next((each.problem for each in list(self._backends.values()) if each.failure), None)
+        return self._backends.problem or self._polled.problem
+
+    @property
+    def poll_seconds(self) -> float | None:
+        """When to take another snapshot, even if nothing reports a change."""
+        return UNWATCHED_POLL_SECONDS if self._backends.is_polling or self._backends.problem else None
 
     @property
     def events(self) -> int:
@@ -76,55 +93,58 @@ class ApiSource:
     def snapshot(self, published: Published, *, cached: bool) -> Snapshot:
         if not cached:
             return read_live(self._config, None, lambda: published)[0]
-        api, settings = self.api(), self._config.settings
-        uid = live.cluster_uid(api)
-        snapshot = Snapshot(tuple(self._objects(self._listed)), live=True, cluster_uid=uid)
-        # Those are got by name, which needs no right to list or watch their namespaces.
-        self.poll_seconds = OUTSIDE_POLL_SECONDS if outside_services(settings, snapshot) else None
-        return live.with_backends(api, settings, snapshot, published, self._backend_objects)
+        deadline = time.monotonic() + self._config.settings.api_timeout_seconds
+        for each in self._listed:
+            each.wait_until_listed(deadline)
+        uid = self._read_cluster_uid()
+        taken = [each.store.take() for each in self._listed]
+        listed = tuple(chain.from_iterable(objects for objects, _ in taken))
+        changed = [found for _, changes in taken for found in changes.values() if found]
+        needed, self._needed = self._needed, None  # If a read fails, these changes must not be lost.
+        if needed is None:
+            needed, self._trim_at = Needed(self._config.settings), None
+            named, forbidden = self._follow(needed, list(listed), published)
+        else:
+            if any(changes for _, changes in taken):
+                self._trim_at = self._trim_at or time.monotonic() + TRIM_SECONDS
+            named, forbidden = self._follow(needed, changed, None)
+        self._needed = needed
+        objects = (*listed, *named, *self._backends.objects(needed, deadline))
+        return Snapshot(objects, live=True, cluster_uid=uid, forbidden=forbidden)
+
+    def relist(self) -> None:
+        """The next snapshot is as new as a direct read."""
+        self._listed = [each.successor() for each in self._listed]
+        self._backends.relist()
+        self._polled.forget()
+        self._needed = None
+
+    def trim(self) -> None:
+        """Lets the next snapshot work out anew what is needed, now and then. That costs as much as a whole plan."""
+        if self._trim_at and (time.monotonic() > self._trim_at or self.backend_problem):
+            self._needed = None
 
     def stand_by(self) -> None:
-        self._backend_objects([])
+        self._backends.close()
+        self._polled.forget()
+        self._needed = None
 
     def close(self) -> None:
-        for each in (*self._listed, *self._backends.values()):
+        self._backends.close()
+        self._polled.close()
+        for each in self._listed:
             each.stop()
 
-    def _informer(self, query: live.Query) -> Informer:
-        return Informer(self.api, query, self._on_change).start()
+    def _follow(self, needed: Needed, changed: list[ClusterObject], published: Published | None) -> live.Named:
+        """`published` is given when `changed` is everything."""
+        needed.add_names(changed)
+        named, renewed = self._polled.take(needed.named)
+        needed.add_backends([*changed, *(named[0] if published else renewed)], published)
+        return named
 
-    def _backend_objects(self, queries: Sequence[live.Query]) -> list[ClusterObject]:
-        wanted = {(place, query["labelSelector"]): (place, query) for place, query in with_pods_grouped(queries)}
-        for key in self._backends.keys() - wanted.keys():
-            self._backends.pop(key).stop()
-        for key in wanted.keys() - self._backends.keys():
-            self._backends[key] = self._informer(wanted[key])
-        try:
-            return self._objects(list(self._backends.values()))
-        except ExporterError:
-            self.poll_seconds = UNWATCHED_POLL_SECONDS
-            return live.list_objects(self.api(), queries)
-
-    def _objects(self, informers: Sequence[Informer]) -> list[ClusterObject]:
-        deadline = time.monotonic() + self._config.settings.api_timeout_seconds
-        for each in informers:
-            while problem := each.problem:
-                if each.failure or time.monotonic() > deadline:
-                    raise ExporterError(problem)
-                time.sleep(0.01)
-        return [found for each in informers for found in each.store.objects()]
-
-
-def with_pods_grouped(queries: Sequence[live.Query]) -> list[live.Query]:
-    """Each query costs a connection, so a namespace's selectors on the same labels become one that covers them all."""
-    groups: dict[tuple[Place, tuple[str, ...]], list[dict[str, str]]] = {}
-    for place, query in queries:
-        if place.kind == "Pod":
-            labels = dict(pair.split("=", 1) for pair in query["labelSelector"].split(","))
-            groups.setdefault((place, tuple(labels)), []).append(labels)
-    grouped = [each for each in queries if each[0].kind != "Pod"]
-    for (place, names), selectors in groups.items():
-        for at in range(0, len(selectors), _VALUES_IN_A_QUERY):
-            values = {name: sorted({each[name] for each in selectors[at : at + _VALUES_IN_A_QUERY]}) for name in names}
-            grouped.append((place, {"labelSelector": ",".join(f"{n} in ({','.join(values[n])})" for n in names)}))
-    return grouped
+    def _read_cluster_uid(self) -> str | None:
+        """Anew after any list, since that may have been of another cluster."""
+        lists = sum(each.lists for each in self._listed)
+        if not self._cluster_uid or self._cluster_uid[0] != lists:
+            self._cluster_uid = lists, live.cluster_uid(self.api())
+        return self._cluster_uid[1]

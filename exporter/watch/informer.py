@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterable, Iterator
 
 import urllib3
 
+from exporter.backoff import Backoff
 from exporter.errors import ExporterError
 from exporter.kube.api import ApiError, Json, KubeApi
 from exporter.kube.live import Query, to_object
 from exporter.model.objects import ClusterObject
-from exporter.watch.pacing import Backoff
 
 log = logging.getLogger(__name__)
 
@@ -25,19 +25,32 @@ LONGEST_RETRY_SECONDS = 5
 
 
 class Store:
-    """Objects hold only what can alter a plan, so a heartbeat leaves them equal."""
+    """Objects hold only what can alter a plan, so a heartbeat leaves them equal. An equal one is never swapped in."""
 
     def __init__(self) -> None:
         self._objects: dict[str, ClusterObject] = {}
+        self._sorted: list[ClusterObject] | None = None
+        self._changed: dict[str, ClusterObject | None] = {}
         self._lock = threading.Lock()
 
     def objects(self) -> list[ClusterObject]:
+        """The same list until something changes. Do not alter it."""
         with self._lock:
-            return [self._objects[owner] for owner in sorted(self._objects)]
+            return self._in_order()
+
+    def take(self) -> tuple[list[ClusterObject], dict[str, ClusterObject | None]]:
+        """The objects, and by owner those that have changed or gone since this was last called."""
+        with self._lock:
+            changed, self._changed = self._changed, {}
+            return self._in_order(), changed
 
     def replace(self, objects: Iterable[ClusterObject]) -> None:
+        listed = {each.owner: each for each in objects}
         with self._lock:
-            self._objects = {each.owner: each for each in objects}
+            for owner in self._objects.keys() - listed.keys():
+                self._set(owner, None)
+            for owner, found in listed.items():
+                self._set(owner, found)
 
     def apply(self, event: Json) -> bool:
         """Whether it changed anything."""
@@ -45,12 +58,28 @@ class Store:
             return False
         found = to_object(event["object"])
         with self._lock:
-            if event["type"] == "DELETED":
-                return self._objects.pop(found.owner, None) is not None
-            if self._objects.get(found.owner) == found:
-                return False
-            self._objects[found.owner] = found
-            return True
+            return self._set(found.owner, None if event["type"] == "DELETED" else found)
+
+    def copy(self) -> "Store":
+        with self._lock:
+            twin = Store()
+            twin._objects, twin._changed = dict(self._objects), dict(self._changed)
+            return twin
+
+    def _set(self, owner: str, found: ClusterObject | None) -> bool:
+        if self._objects.get(owner) == found:
+            return False
+        if found is None:
+            del self._objects[owner]
+        else:
+            self._objects[owner] = found
+        self._sorted, self._changed[owner] = None, found
+        return True
+
+    def _in_order(self) -> list[ClusterObject]:
+        if self._sorted is None:
+            self._sorted = list(map(self._objects.__getitem__, sorted(self._objects)))
+        return self._sorted
 
 
 class Informer:
@@ -64,6 +93,7 @@ class Informer:
         self.problem: str | None = f"{self._place.path} has not been listed yet"
         self.failure: Exception | None = None  # why; None while it is merely being listed
         self.events = 0
+        self.lists = 0
 
     def start(self) -> "Informer":
         threading.Thread(target=self._run, name=self._place.path, daemon=True).start()
@@ -72,6 +102,19 @@ class Informer:
     def stop(self) -> None:
         """The thread ends with its current watch."""
         self._stopped.set()
+
+    def successor(self) -> "Informer":
+        """Stops this one. The other lists anew, which catches up even if this one's watch has silently stalled."""
+        self.stop()
+        other = Informer(self._connect, (self._place, self._selector), self._on_change)
+        other.store, other.events, other.lists = self.store.copy(), self.events, self.lists
+        return other.start()
+
+    def wait_until_listed(self, deadline: float) -> None:
+        while problem := self.problem:
+            if self.failure or time.monotonic() > deadline:
+                raise ExporterError(problem)
+            time.sleep(0.002)
 
     def _run(self) -> None:
         backoff = Backoff(0.25, LONGEST_RETRY_SECONDS)
@@ -100,6 +143,7 @@ class Informer:
     def _follow(self, api: KubeApi) -> None:
         listing = api.list(self._place, to_object, self._selector)
         self.store.replace(listing.items)
+        self.lists += 1
         version = listing.resource_version
         del listing
         while not self._stopped.is_set():

@@ -1,6 +1,5 @@
-"""When to act: after a burst of changes, and after a failure."""
+"""When to start an update, after a burst of changes."""
 
-import random
 import threading
 import time
 from dataclasses import dataclass
@@ -8,18 +7,6 @@ from dataclasses import dataclass
 QUIET_STEP_SECONDS = 0.1
 LONGEST_QUIET_SECONDS = 1
 LONGEST_BATCH_SECONDS = 10
-
-
-@dataclass
-class Backoff:
-    first: float
-    longest: float
-    failures: int = 0
-
-    def next_delay(self) -> float:
-        """Doubles up to `longest`, with jitter so that replicas and clusters do not retry in step."""
-        self.failures += 1
-        return min(self.first * 2.0 ** min(self.failures - 1, 30), self.longest) * random.uniform(0.75, 1)
 
 
 @dataclass(frozen=True)
@@ -38,14 +25,16 @@ class Batch:
 class Changes:
     """Any thread reports a change, and the main loop takes them in batches."""
 
-    def __init__(self) -> None:
+    def __init__(self, least_quiet: float = 0) -> None:
+        self._least_quiet = least_quiet
         self._arrived = threading.Condition()
         self._batch: Batch | None = None
 
     def report(self) -> None:
         with self._arrived:
             now, batch = time.monotonic(), self._batch
-            self._batch = Batch(batch.first, now, batch.count + 1) if batch else Batch(now, now)
+            last = now + self._least_quiet
+            self._batch = Batch(batch.first, last, batch.count + 1) if batch else Batch(now, last)
             self._arrived.notify()
 
     def take(self, seconds: float) -> bool:

@@ -7,7 +7,7 @@ import signal
 
 import yaml
 
-from exporter.declare.names import provider_version
+from exporter.targets.resource_names import provider_version
 from tests.builders import PREFIX, config_map, ingress, key_of, load_balancer, node, service
 from tests.sandbox import ConsulServer
 from tests.sync.helpers import EVERYTHING, locks, one_of_each, samples, updates

@@ -5,16 +5,17 @@ from pathlib import Path
 import pytest
 
 from exporter.config.load import config_from
-from exporter.declare import names
+from exporter.declare.recorded import State, parse_state
 from exporter.errors import ExporterError
 from exporter.model.keys import resource_name
+from exporter.model.resources import ResourceId
 from exporter.plan.outputs import stack_outputs
 from exporter.sync.converge import Survey, apply
 from exporter.sync.drift import Observed
 from exporter.sync.engine import errors_in
-from exporter.sync.state import Address, State, parse_state
 from exporter.sync.update import run_update
 from exporter.sync.work import MOST_TARGETS, Work, find_work
+from exporter.targets import resource_names as names
 from tests.builders import key_of, node, plan_for, published_by, service
 
 URN = "urn:pulumi:prod::fleet::"
@@ -105,7 +106,7 @@ def test_a_full_update_that_would_delete_them_is_refused():
 
 def test_a_partial_program_cannot_run_without_targets():
     with pytest.raises(ValueError, match="no target"):
-        run_update(None, None, plan_for(cluster(1)), Work({Address(names.KEYS_TYPE, "a"): "create"}))
+        run_update(None, None, plan_for(cluster(1)), Work({ResourceId(names.KEYS_TYPE, "a"): "create"}))
 
 
 def test_the_engines_errors_become_one_line_each():

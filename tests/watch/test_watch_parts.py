@@ -1,26 +1,24 @@
 """The parts of `watch` that need no engine."""
 
-import re
 import subprocess
 import sys
 from datetime import UTC, datetime
 
 import pytest
 
+from exporter.backoff import Backoff
 from exporter.config.load import config_from
-from exporter.kube.api import Place
 from exporter.model.kinds import decode
 from exporter.model.objects import Snapshot
 from exporter.model.published import Published
 from exporter.plan.planner import Inputs, make_plan
 from exporter.sync import launcher
 from exporter.sync.engine import Lock
-from exporter.watch.approval import with_approval_commands
-from exporter.watch.caches import ApiSource, with_pods_grouped
-from exporter.watch.handover import EngineRun, Handover, parse_record
+from exporter.sync.handover import EngineRun, Handover, parse_record
+from exporter.watch.caches import ApiSource
 from exporter.watch.informer import Store
-from exporter.watch.pacing import Backoff, Batch
-from tests.builders import NOW, endpoint_slice, ingress, load_balancer, node, plan_for, pod, published_by, service
+from exporter.watch.pacing import Batch
+from tests.builders import NOW, endpoint_slice, ingress, node, plan_for, pod, published_by, service
 from tests.plan.routing import NODES, exported, plan_edge
 from tests.sandbox import FaultProxy
 from tests.sync.helpers import EDGE
@@ -90,21 +88,6 @@ def test_routes_that_go_one_by_one_trip_the_guard_although_their_records_stay():
         plan = make_plan(inputs)
         record = record.after(plan, inputs.published, now=100, window=60)
     assert "4 of 10" in plan.verdicts[0].reason
-
-
-def test_a_finding_names_the_approval_that_watch_reads():
-    objects = [load_balancer("shop/db", 30080)]
-    shrunk = with_approval_commands(plan_edge(objects, plan_edge(objects), pool="203.0.113.0/30"), "")
-    assert re.search(r"with: consul kv put \S+/prod-watch-approve lease-\w{12}$", shrunk.errors[0].message)
-
-
-def test_pod_selectors_share_a_watch():
-    pods = Place("Pod", "shop")
-    queries = [(pods, {"labelSelector": text}) for text in ("app=a,tier=web", "app=b,tier=web", "role=c")]
-    assert [query["labelSelector"] for _, query in with_pods_grouped(queries)] == [
-        "app in (a,b),tier in (web)",
-        "role in (c)",
-    ]
 
 
 def test_only_the_backends_that_routes_need_are_watched(kube, tmp_path):

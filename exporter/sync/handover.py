@@ -1,4 +1,4 @@
-"""What one leader leaves for the next, as the value of the lock's key: its engines, and its recent deletions."""
+"""What one leader leaves for the next, as the value of the lock's key."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -32,9 +32,11 @@ class Handover:
     engines: tuple[EngineRun, ...] = ()  # the latest that may have taken the stack's lock
     deleted: Mapping[int, float] = field(default_factory=dict)  # when, by the object's flags
     held: bool = False  # then no deletion ages, or waiting would approve the rest
+    unrecorded_since: int | None = None  # keys with a higher index in Consul may be missing from the state
 
     def document(self, holder: str) -> dict[str, Any]:
-        return {"holder": holder, "engines": self.engines, "deleted": self.deleted, "held": self.held}
+        fields = {"holder": holder, "engines": self.engines, "deleted": self.deleted, "held": self.held}
+        return fields | {"unrecordedSince": self.unrecorded_since}
 
     def with_engine(self, engine: EngineRun) -> "Handover":
         return replace(self, engines=(*self.engines, engine)[-MOST_ENGINES:])
@@ -66,6 +68,8 @@ def parse_record(value: bytes) -> Handover:
     try:
         found = json.loads(value)
         engines = tuple(EngineRun(str(host), int(pid), float(at)) for host, pid, at in found["engines"])
-        return Handover(engines, {int(flags): int(at) for flags, at in found["deleted"].items()}, bool(found["held"]))
+        deleted = {int(flags): int(at) for flags, at in found["deleted"].items()}
+        since = found.get("unrecordedSince")
+        return Handover(engines, deleted, bool(found["held"]), None if since is None else int(since))
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError):
         return Handover()

@@ -1,4 +1,4 @@
-"""Elects one replica with a Consul session, and lets the engine run only while that is certain to hold.
+"""Elects one process with a Consul session, and lets the engine run only while that is certain to hold.
 
 Consul frees the lock no sooner than TTL + LOCK_DELAY after a renewal. An engine is dead at most CERTAIN + SILENCE +
 GRACE after it, even if this process is frozen or killed. So two leaders' engines never overlap.
@@ -16,11 +16,12 @@ from dataclasses import replace
 
 from exporter.consul.client import ConsulClient
 from exporter.consul.connection import ConsulConnection
+from exporter.consul.transactions import delete_if_unchanged, require_session, transact
 from exporter.errors import ExporterError
 from exporter.model.keys import watch_lock_key
 from exporter.model.settings import Settings
-from exporter.sync.engine import Supervision
-from exporter.watch.handover import EngineRun, Handover, parse_record
+from exporter.sync.engine import Engine, StackLocked, Supervision
+from exporter.sync.handover import EngineRun, Handover, parse_record
 
 log = logging.getLogger(__name__)
 
@@ -38,11 +39,15 @@ class Leadership(Supervision):
     grace_seconds = GRACE_SECONDS
 
     def __init__(
-        self, connect: Callable[[], ConsulConnection], settings: Settings, on_change: Callable[[], None]
+        self,
+        connect: Callable[[], ConsulConnection],
+        settings: Settings,
+        on_change: Callable[[], None],
+        command: str = "watch",
     ) -> None:
         self._connect, self._on_change = connect, on_change
         self._key = watch_lock_key(settings.kv_prefix, settings.cluster_id)
-        self._holder = f"{socket.gethostname()} (pid {os.getpid()})"
+        self._holder, self._command = f"{socket.gethostname()} (pid {os.getpid()})", command
         self._client = ConsulClient(connect(), retries=0)
         self._session: str | None = None
         self._certain_until = -math.inf
@@ -58,8 +63,13 @@ class Leadership(Supervision):
     def start(self) -> None:
         self._thread.start()
 
-    def resign(self) -> None:
+    def resign(self, *, leave_nothing: bool = False) -> None:
         """Call it when no engine runs. Another replica can then take over at once."""
+        if leave_nothing and not (self.record.deleted or self.record.held or self.record.unrecorded_since):
+            with self._writing, contextlib.suppress(ExporterError):
+                fence, found = require_session(*self.held_lock()), self._client.get(self._key)
+                self.candidate, self._certain_until = False, -math.inf
+                transact(self._client, [fence, delete_if_unchanged(self._key, found.modify_index if found else 0)])
         self._resigned.set()
         self._thread.join(RESIGN_SECONDS)
 
@@ -72,6 +82,22 @@ class Leadership(Supervision):
         is_silent = time.monotonic() - self._answered > TTL_SECONDS
         return self._failure or ("Consul is not answering" if is_silent else None)
 
+    @property
+    def failure(self) -> str | None:
+        """Why the last attempt to renew the session or take the lock failed."""
+        return self._failure
+
+    def held_lock(self) -> tuple[str, str]:
+        """The lock's key and the session that holds it."""
+        if not (self.is_leader and (session := self._session)):
+            raise ExporterError("this process is no longer the leader, so it writes nothing")
+        return self._key, session
+
+    def amend(self, change: Callable[[Handover], Handover]) -> None:
+        with self._writing:
+            if (record := change(self.record)) != self.record:
+                self.save(record)
+
     def save(self, record: Handover) -> None:
         """Consul takes the write only from the session that holds the lock."""
         with self._writing:
@@ -80,7 +106,7 @@ class Leadership(Supervision):
             self.record = record
 
     def starting(self, pid: int) -> None:
-        self.save(self.record.with_engine(EngineRun(socket.gethostname(), pid, time.time())))
+        self.amend(lambda record: record.with_engine(EngineRun(socket.gethostname(), pid, time.time())))
 
     def may_continue(self) -> bool:
         return self.is_leader
@@ -90,7 +116,14 @@ class Leadership(Supervision):
         if locked_out:
             with contextlib.suppress(ExporterError):
                 ours = (socket.gethostname(), pid)
-                self.save(replace(self.record, engines=tuple(e for e in self.record.engines if e[:2] != ours)))
+                self.amend(lambda record: replace(record, engines=tuple(e for e in record.engines if e[:2] != ours)))
+
+    def clear_dead_lock(self, engine: Engine, error: StackLocked) -> None:
+        """Raises the error again unless every lock on the stack is of an earlier leader's engine."""
+        if not self.record.explains(error.locks):
+            raise error
+        log.warning("removing the lock that a dead leader's engine left on %s", engine.stack)
+        engine.write(["cancel", "--yes", "--stack", engine.stack])
 
     def _run(self) -> None:
         while not self._resigned.is_set():
@@ -139,7 +172,7 @@ class Leadership(Supervision):
 
     def _new_session(self) -> str:
         # With no checks, only the TTL ends it: trouble on the Consul agent's own node does not.
-        body = {"Name": f"service-exporter watch on {self._holder}", "Checks": [], "NodeChecks": []}
+        body = {"Name": f"service-exporter {self._command} on {self._holder}", "Checks": [], "NodeChecks": []}
         body |= {"TTL": f"{TTL_SECONDS}s", "LockDelay": f"{LOCK_DELAY_SECONDS}s", "Behavior": "release"}
         return str(self._client.call("PUT", "session/create", body=body)["ID"])
 
