@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 WAIT_SECONDS = 30
+SHORT_WAIT_SECONDS = 1
 PAUSE_SECONDS = 0.02
 LONGEST_RETRY_SECONDS = 5
 
@@ -67,21 +68,23 @@ class ConsulFollower(Generic[T]):
         self._stopped.set()
 
     def _follow(self) -> None:
-        client, backoff = None, Backoff(0.2, LONGEST_RETRY_SECONDS)
+        client, wait, backoff = None, 0, Backoff(0.2, LONGEST_RETRY_SECONDS)
         while not self._stopped.is_set():
             try:
                 # Connecting anew after a failure reads a rotated token or certificate.
                 client = client or ConsulClient(self._connect(), retries=0)
-                # Consul may come back with a lower index, and a query that waited for the old one would hang.
-                reading = self._read(client, self.latest, 0 if self.problem else WAIT_SECONDS)
+                reading = self._read(client, self.latest, wait)
                 if not self._stopped.is_set():
                     self._answered(reading, client.connection.url)
             except Exception as error:  # whatever answered, this thread must go on
-                client = None
+                client, wait = None, 0
                 self._failed(str(error) if isinstance(error, ExporterError) else f"cannot read Consul: {error!r}")
                 self._stopped.wait(backoff.next_delay())
             else:
                 backoff.failures = 0
+                # A restore ends a query with the old answer, and the next one then waits for an index that is gone.
+                # So a long wait only ever follows a short one in which nothing happened.
+                wait = WAIT_SECONDS if wait == SHORT_WAIT_SECONDS and not reading.changed else SHORT_WAIT_SECONDS
                 self._stopped.wait(self._pause)
 
     def _answered(self, reading: Reading[T], url: str) -> None:

@@ -15,7 +15,8 @@ from exporter.model.kinds import decode
 from exporter.model.objects import Snapshot
 from exporter.model.published import Published
 from exporter.model.settings import Settings
-from exporter.plan.needs import listed_kinds, takes_certificates
+from exporter.plan.needs import listed_kinds
+from exporter.sources.certificates import takes_certificates
 
 if TYPE_CHECKING:
     from exporter.kube.api import KubeApi

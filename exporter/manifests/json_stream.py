@@ -14,7 +14,7 @@ _SPACE = re.compile(r"[ \t\r\n]*")
 def parse_json(text: str) -> list[ParsedDocument]:
     """Every object in the text."""
     cursor = _Cursor(text)
-    documents = []
+    documents: list[ParsedDocument] = []
     try:
         while cursor.peek():
             if len(documents) == MAX_ITEMS:

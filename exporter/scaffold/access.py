@@ -9,8 +9,9 @@ from exporter.model.balancer_keys import balancer_prefix
 from exporter.model.keys import marker_key, node_list_key, watch_approval_key, watch_lock_key
 from exporter.model.kinds import KINDS
 from exporter.model.settings import Settings
-from exporter.plan.needs import listed_kinds, takes_certificates
+from exporter.plan.needs import listed_kinds
 from exporter.plan.records import catalog
+from exporter.sources.certificates import takes_certificates
 from exporter.sources.ingress import parse_default_backend
 from exporter.sources.registry import SOURCES
 
