@@ -1,14 +1,18 @@
-"""Decides what to serve when Consul shows a change half made, junk, or nothing."""
+"""Decides what to serve when Consul shows a change half made, junk, its past, or nothing."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 
-from exporter.model.routes import Route, UnreadableDocument, encode
+from exporter.agent.documents import KnownValue, KnownValues
+from exporter.agent.hazards import find_hazards
+from exporter.model.routes import encode
 from exporter.targets.haproxy.reader import Reader
 
 # A cluster's keys vanish one at a time, in any order. A deletion waits for a pause, to see if the config goes too.
 SETTLE_SECONDS = 3
 MAX_SETTLE_SECONDS = 30
+
+_Known = dict[str, KnownValue]
 
 
 @dataclass(frozen=True)
@@ -16,138 +20,152 @@ class Selection:
     """The values to render."""
 
     values: dict[str, str] = field(default_factory=dict)
-    held: list[str] = field(default_factory=list)  # routes that are gone from Consul
+    held: list[str] = field(default_factory=list)  # routes that are gone from Consul. They lose every clash.
     refused: dict[str, str] = field(default_factory=dict)  # routes that get no servers, and why
     grace_ends: dict[str, float | None] = field(default_factory=dict)  # None while Consul is empty
     notes: list[str] = field(default_factory=list)
     review_at: float | None = None
+    unsafe: list[str] = field(default_factory=list)  # the refused routes that stay so until they are published again
+    newer: list[str] = field(default_factory=list)  # the held routes that a restore of Consul took back
 
 
 class LastGood:
     def __init__(self, reader: Reader, grace: float, settle: float, served: Selection) -> None:
         self._reader, self._grace, self._settle = reader, grace, min(settle, grace)
+        self._known = KnownValues(reader)
         self.served = served
         self.rejected: dict[tuple[str, str], str] = {}  # why HAProxy or a template refuses a key's value
         self._missed_at: dict[str, float] = {}
         self._grace_ends = dict(served.grace_ends)
 
-    def choose(self, published: Mapping[str, str] | None, now: float) -> Selection:
-        """`published` is None until Consul answers."""
-        served = self.served
-        live = {key: value for key, value in (published or {}).items() if self._reader.place(key)}
-        if not live:
-            notes = []
-            if published is not None and served.values:
-                self._grace_ends = dict.fromkeys(served.values)
-                notes = [f"Consul has nothing under {self._reader.prefix}, so the last good routes are served"]
-            rejected = {key: why for (key, value), why in self.rejected.items() if served.values.get(key) == value}
-            return Selection(served.values, served.held, served.refused | rejected, dict(self._grace_ends), notes)
+    def choose(self, published: Mapping[str, str] | None, now: float, outdated: Collection[str] = ()) -> Selection:
+        """`published` is None until Consul answers. Its `outdated` keys are older than what is served."""
+        self._known.next_round()
+        current, served = self._known.of_all(published or {}), self._known.of_all(self.served.values)
+        if not current:
+            return self._without_consul(is_empty=published is not None)
 
-        kept = {key: end for key, end in self._deadlines(live, now).items() if end > now}
-        notes = self._vanished_notes(kept)
+        current, served = self._without_retired(current, served)
+        gone = set(self.served.held) - set(self.served.newer)
+        newer = {key: served[key] for key in outdated if key in served and key not in gone}
+        for key in outdated:
+            current.pop(key, None)
+            if key in gone and key not in self._grace_ends:
+                served.pop(key, None)
+        live = current | newer
+        kept = {key: end for key, end in self._deadlines(live, served, now).items() if end > now}
+        notes = self._restore_notes(outdated) + self._vanished_notes(kept, served)
+
         # Configs and groups come first, because routes need them.
-        shared = {key: value for key, value in served.values.items() if self._part(key) != "routes"}
-        for key, value in live.items():
-            if self._part(key) != "routes":
-                if isinstance(problem := self._reader.decode(key, value), UnreadableDocument):
-                    notes.append(f"{key} {'keeps its last good value' if key in shared else 'is left out'}: {problem}")
-                else:
-                    shared[key] = value
-        routes = {key: served.values[key] for key in kept if self._part(key) == "routes"}
-        held = sorted(routes)
-        for key, value in live.items():
-            if self._part(key) == "routes" and (form := self._form(key, value, shared, notes)):
+        shared = self._configs_and_groups(live, served, notes)
+        routes = {key: served[key] for key in kept if served[key].is_route}
+        newer_routes = sorted(key for key, each in newer.items() if each.is_route)
+        held = sorted([*routes, *newer_routes])
+        for key, each in live.items():
+            if each.is_route and (form := self._form(key, each, served.get(key), shared, notes)):
                 routes[key] = form
-
-        needed = {need for key, value in routes.items() for need in self._needs(key, value)}
+        needed = {need for each in routes.values() for need in each.needs}
         notes += [
             f"{key} is missing, so its last good value is used" for key in sorted(needed - live.keys() - kept.keys())
         ]
-        values = routes | {key: value for key, value in shared.items() if key in live or key in needed or key in kept}
-        refused = {key: self.rejected[key, value] for key, value in routes.items() if (key, value) in self.rejected}
-        refused |= self._misdirected(routes, live)
-        return Selection(values, held, refused, dict(self._grace_ends), notes, min(kept.values(), default=None))
+        chosen = routes | {key: each for key, each in shared.items() if key in live or key in needed or key in kept}
 
-    def _deadlines(self, live: Mapping[str, str], now: float) -> dict[str, float]:
+        old = {key: each for key, each in routes.items() if each is not current.get(key)}
+        # The route that showed the danger may go again, while its Service keeps the port.
+        unsafe = {key: self.served.refused[key] for key in self.served.unsafe if old.get(key, False) is served.get(key)}
+        unsafe |= find_hazards(old, current, chosen)
+        values = {key: each.value for key, each in chosen.items()}
+        review_at = min(kept.values(), default=None)
+        refused = self._rejected_among(values) | unsafe
+        return Selection(values, held, refused, dict(self._grace_ends), notes, review_at, sorted(unsafe), newer_routes)
+
+    def _without_consul(self, is_empty: bool) -> Selection:
+        served, notes = self.served, []
+        if is_empty and served.values:
+            self._grace_ends = dict.fromkeys(served.values)
+            notes = [f"Consul has nothing under {self._reader.prefix}, so the last good routes are served"]
+        refused = served.refused | self._rejected_among(served.values)
+        return replace(served, refused=refused, grace_ends=dict(self._grace_ends), notes=notes, review_at=None)
+
+    def _rejected_among(self, values: Mapping[str, str]) -> dict[str, str]:
+        return {key: why for (key, value), why in self.rejected.items() if values.get(key) == value}
+
+    def _without_retired(self, current: _Known, served: _Known) -> tuple[_Known, _Known]:
+        """A retired cluster gets no grace. Its config stays while Consul has any of its keys, to remember that."""
+        marks = {key: each for key, each in (served | current).items() if each.retired}
+        if not marks:
+            return current, served
+        retired, remaining = {each.cluster for each in marks.values()}, {each.cluster for each in current.values()}
+        return (
+            {key: each for key, each in current.items() if each.cluster not in retired}
+            | {key: each for key, each in marks.items() if each.cluster in remaining},
+            {key: each for key, each in served.items() if each.cluster not in retired},
+        )
+
+    def _deadlines(self, live: _Known, served: _Known, now: float) -> dict[str, float]:
         """When each served key that is gone from Consul stops being served."""
-        self._missed_at = {key: self._missed_at.get(key, now) for key in self.served.values if key not in live}
+        self._missed_at = {key: self._missed_at.get(key, now) for key in served if key not in live}
         latest: dict[str, float] = {}
         for key, missed_at in self._missed_at.items():
-            latest[self._cluster(key)] = max(missed_at, latest.get(self._cluster(key), 0))
+            latest[served[key].cluster] = max(missed_at, latest.get(served[key].cluster, 0))
         # A key stays in its grace period when the config returns: the cluster is written back one key at a time too.
         ends = {
             key: self._grace_ends.get(key) or now + self._grace
             for key in self._missed_at
-            if key in self._grace_ends or self._reader.config_key(self._cluster(key)) not in live
+            if key in self._grace_ends or self._reader.config_key(served[key].cluster) not in live
         }
         self._grace_ends = dict(ends)
         settling = {
-            key: min(latest[self._cluster(key)] + self._settle, missed_at + MAX_SETTLE_SECONDS)
+            key: min(latest[served[key].cluster] + self._settle, missed_at + MAX_SETTLE_SECONDS)
             for key, missed_at in self._missed_at.items()
         }
         return settling | ends
 
-    def _vanished_notes(self, kept: Mapping[str, float]) -> list[str]:
-        clusters = sorted({self._cluster(key) for key in kept if key in self._grace_ends})
+    def _restore_notes(self, outdated: Collection[str]) -> list[str]:
+        if not outdated:
+            return []
+        return [
+            f"Consul went back to an older state, as after a restore. For up to {self._grace:g} s the newer routes are "
+            f"served instead of {len(outdated)} of its keys; run `sync` or `pulumi up` for each cluster"
+        ]
+
+    def _vanished_notes(self, kept: Mapping[str, float], served: _Known) -> list[str]:
+        clusters = sorted({served[key].cluster for key in kept if key in self._grace_ends})
         return [f"cluster {each} vanished from Consul; its routes are kept for {self._grace:g} s" for each in clusters]
 
-    def _form(self, key: str, value: str, shared: Mapping[str, str], notes: list[str]) -> str | None:
+    def _configs_and_groups(self, live: _Known, served: _Known, notes: list[str]) -> _Known:
+        shared = {key: each for key, each in served.items() if not each.is_route}
+        for key, each in live.items():
+            if each.is_route:
+                continue
+            if each.problem:
+                notes.append(f"{key} {'keeps its last good value' if key in shared else 'is left out'}: {each.problem}")
+            else:
+                shared[key] = each
+        return shared
+
+    def _form(
+        self, key: str, new: KnownValue, last: KnownValue | None, shared: _Known, notes: list[str]
+    ) -> KnownValue | None:
         """The route's published value if that can be served, else its last good one."""
-        last = self.served.values.get(key)
-        if isinstance(decoded := self._reader.decode(key, value), UnreadableDocument):
-            problem = str(decoded)
-        elif missing := [need for need in self._needs(key, value) if need not in shared]:
+        if new.problem:
+            problem = new.problem
+        elif missing := [need for need in new.needs if need not in shared]:
             problem = f"{missing[0]} is missing"
-        elif (key, value) in self.rejected and last and key not in self.served.refused:
-            if (key, last) in self.rejected:
-                return value
-            problem = self.rejected[key, value]
+        elif (key, new.value) in self.rejected and last and key not in self.served.refused:
+            assert new.route and last.route
+            # An attribute that the last good form lacks may be an allow-list.
+            if (key, last.value) in self.rejected or new.route.attributes.keys() - last.route.attributes.keys():
+                return new
+            problem = self.rejected[key, new.value]
             # Its backends and source ranges must stay current, and only its attributes are a template's input.
-            mended = encode(
-                self._route(key, value).model_copy(update={"attributes": self._route(key, last).attributes})
-            )
+            mended = encode(new.route.model_copy(update={"attributes": last.route.attributes}))
             if (key, mended) not in self.rejected:
                 notes.append(f"{key} keeps its last good attributes: {problem}")
-                return mended
+                return self._known.of(key, mended)
         else:
-            return value
+            if new.partly_read:
+                notes.append(f"{key} is of a newer version, so only its safe older form is served; upgrade the agent")
+            return new
         notes.append(f"{key} {'keeps its last good form' if last else 'is left out'}: {problem}")
         return last
-
-    def _misdirected(self, routes: Mapping[str, str], live: Mapping[str, str]) -> dict[str, str]:
-        """Old forms whose node port now belongs to another Service, or whose pod to another namespace."""
-        old = {key for key, value in routes.items() if live.get(key) != value}
-        if not old:
-            return {}
-        owners = {place: owner for key in routes if key not in old for place, owner in self._dialled(key, routes[key])}
-        return {
-            key: f"its {place[1]} now belongs to {owners[place]!r}"
-            for key in old
-            for place, owner in self._dialled(key, routes[key])
-            if owners.get(place, owner) != owner
-        }
-
-    def _dialled(self, key: str, value: str) -> Iterator[tuple[tuple[str, str], str]]:
-        cluster = self._cluster(key)
-        for backend in self._route(key, value).backends.values():
-            if backend.node_port:
-                yield (cluster, f"node port {backend.node_port}"), backend.service
-            for pod in backend.endpoints if backend.pods else ():
-                yield (cluster, f"pod {pod.address} port {pod.port}"), backend.service.partition("/")[0]
-
-    def _needs(self, key: str, value: str) -> list[str]:
-        cluster = self._cluster(key)
-        return [self._reader.config_key(cluster), *self._reader.group_keys(cluster, self._route(key, value)).values()]
-
-    def _route(self, key: str, value: str) -> Route:
-        route = self._reader.decode(key, value)
-        assert isinstance(route, Route)
-        return route
-
-    def _cluster(self, key: str) -> str:
-        place = self._reader.place(key)
-        return place.cluster if place else ""
-
-    def _part(self, key: str) -> str:
-        place = self._reader.place(key)
-        return place.part if place else ""

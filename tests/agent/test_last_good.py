@@ -16,8 +16,8 @@ WEB = route_key("web")
 def see():
     memory = LastGood(Reader(PREFIX, "edge"), grace=600, settle=3, served=Selection())
 
-    def see(values, now):
-        memory.served = memory.choose(values, now)
+    def see(values, now, outdated=()):
+        memory.served = memory.choose(values, now, outdated)
         return memory.served
 
     return see
@@ -98,3 +98,84 @@ def test_a_kept_route_loses_a_pod_that_another_namespace_now_has(rig, see):
     see(first := on_pod("shop"), 1)
     (key,) = (key for key in first if "/routes/" in key)
     assert "127.0.1.5" in see(on_pod("other") | {key: "junk"}, 2).refused[key]
+
+
+def test_a_reused_port_stays_refused_when_the_route_that_showed_it_goes(rig, see):
+    see(rig.cluster() | route("web", 30001), 1)
+    see(rig.cluster() | {WEB: "junk"} | route("other", 30001), 2)
+    for now in (3, 100):
+        assert WEB in see(rig.cluster() | {WEB: "junk"}, now).refused
+    assert not see(rig.cluster() | route("web", 30002), 101).refused
+
+
+def test_a_route_that_is_itself_waiting_still_shows_whose_a_port_is(rig, see):
+    see(rig.cluster() | route("web", 30001), 1)
+    assert WEB in see(rig.cluster() | {WEB: "junk"} | route("other", 30001, backend={"group": "new"}), 2).refused
+
+
+def test_a_vanished_cluster_loses_the_node_ports_of_nodes_that_another_now_has(rig, see):
+    see(rig.cluster() | route("web", 30001) | route("db", 30002), 1)
+    others = route("other", 30001, "b") | route("db", 30002, "b")
+    assert not see(rig.cluster("b", nodes=["127.0.1.9"]) | others, 2).refused
+    assert see(rig.cluster("b") | others, 3).refused.keys() == {WEB}
+
+
+RANGES = {"source_ranges": ("192.0.2.0/24",)}
+
+
+@pytest.mark.parametrize(
+    ("published", "closed"),
+    [
+        (route("web", 1, backend={"group": "new"}, **RANGES), True),
+        (route("web", 1, backend={"group": "new"}, denied_ranges=("192.0.2.0/24",)), True),
+        ({WEB: '{"version": 3}'}, True),
+        ({WEB: route("web", 1)[WEB].replace('"version":1', '"version":2,"login":true')}, True),
+        (route("web", 1, "b", shared=True, **RANGES), True),
+        (route("web", 1, "b", shared=True), False),
+        (route("web", 1, backend={"group": "new"}), False),
+        ({WEB: "junk"}, False),
+    ],
+)
+def test_an_old_form_is_closed_when_the_new_one_may_restrict(rig, see, published, closed):
+    clusters = rig.cluster("a") | rig.cluster("b")
+    see(clusters | (old := route("web", 1, shared=True)), 1)
+    choice = see(clusters | published, 2)
+    assert (choice.values[WEB], WEB in choice.refused) == (old[WEB], closed)
+
+
+def test_a_failing_attribute_that_the_last_good_form_lacks_closes_the_route(rig):
+    memory = LastGood(Reader(PREFIX, "edge"), grace=600, settle=3, served=Selection(rig.cluster() | route("web", 1)))
+    asking = route("web", 1, attributes={"allow": ["typo"]})
+    memory.rejected[WEB, asking[WEB]] = "HAProxy refuses it"
+    assert memory.choose(rig.cluster() | asking, 1).refused == {WEB: "HAProxy refuses it"}
+
+
+def test_a_route_of_a_newer_version_is_served_in_its_safe_form_with_a_warning(rig, see):
+    newer = {WEB: route("web", 1)[WEB].removesuffix("}") + ',"newer":{"version":3,"login":true}}'}
+    choice = see(rig.cluster() | newer, 1)
+    assert (choice.values[WEB], choice.refused) == (newer[WEB], {})
+    assert "upgrade the agent" in choice.notes[0]
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(["config", "groups/all", "routes/service/shop/web"])))
+def test_a_retired_cluster_gets_no_grace(rig, see, order):
+    values = rig.cluster("a") | route("web", 1) | rig.cluster("b")
+    see(values, 1)
+    values[f"{ROOT}a/config"] = values[f"{ROOT}a/config"].removesuffix("}") + ',"retired":true}'
+    assert WEB not in see(values, 2).values
+    for key in order:
+        del values[f"{ROOT}a/{key}"]
+        assert WEB not in (choice := see(values, 3)).values
+    assert (choice.values, choice.notes) == (rig.cluster("b"), [])
+
+
+def test_what_a_restore_took_back_is_kept_but_yields_to_new_writes(rig, see):
+    newer, restored = rig.cluster() | route("web", 30001, **RANGES), rig.cluster() | route("web", 1) | route("gone", 2)
+    see(newer, 1)
+    outdated = [WEB, route_key("gone")]
+    for now in (2, 500):
+        choice = see(restored, now, outdated)
+        assert (choice.values, choice.held, choice.refused) == (newer, [WEB], {})
+    assert WEB in see(restored | route("other", 30001), 501, outdated).refused
+    see(restored, 600)
+    assert see(restored, 603).values == restored
