@@ -18,6 +18,7 @@ class Answer(NamedTuple):
     status: int
     text: str
     content_type: str = "text/plain; charset=utf-8"
+    headers: tuple[tuple[str, str], ...] = ()
 
 
 def parse_listen(text: str) -> tuple[str, int]:
@@ -48,6 +49,10 @@ class ProbeServer(socketserver.ThreadingTCPServer):
     def start(self) -> None:
         threading.Thread(target=self.serve_forever, name="status", daemon=True).start()
 
+    def respond(self, target: str, local: str) -> Answer:
+        """`target` is the path with its query. A server that reads the query overrides this."""
+        return self.answer(target.partition("?")[0], local)
+
 
 class _Handler(BaseHTTPRequestHandler):
     server: ProbeServer
@@ -59,11 +64,13 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         local = self.connection.getsockname()[0].removeprefix("::ffff:")
-        answer = self.server.answer(self.path.partition("?")[0], local)
+        answer = self.server.respond(self.path, local)
         body = answer.text.encode()
         self.send_response(answer.status)
         self.send_header("Content-Type", answer.content_type)
         self.send_header("Content-Length", str(len(body)))
+        for name, value in answer.headers:
+            self.send_header(name, value)
         self.end_headers()
         self.wfile.write(body)
 

@@ -5,8 +5,8 @@ import os
 import re
 import socket
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from exporter.targets.haproxy.backend_sections import BackendSection
 from exporter.targets.haproxy.rendering import ADMIN_SOCKET
 
 _TIMEOUT_SECONDS = 10
+_FEW_BACKENDS = 500  # for more, asking about all is quicker
 _PROMPT = b"\n> "
 # The kinds of row in `show stat`.
 BACKENDS, SERVERS = 2, 4
@@ -46,6 +47,8 @@ class AdminSession:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         self.send(Command(("prompt",)))
+        self.info = _fields_of(self.send(Command(("show", "info"))))
+        self.pid = int(self.info["Pid"])
 
     def send(self, command: Command) -> str:
         self._connection.sendall(bytes(command))
@@ -64,13 +67,13 @@ class AdminSession:
 
 
 @contextmanager
-def session_with(folder: Path, pid: int) -> Iterator[AdminSession]:
-    """For a moment after a reload, the old process also answers on the socket."""
+def open_session(folder: Path, pid: int | None = None) -> Iterator[AdminSession]:
+    """`pid` insists on one process: for a moment after a reload, the old one also answers on the socket."""
     deadline = time.monotonic() + _TIMEOUT_SECONDS
     while time.monotonic() < deadline:
         with _connect(folder) as connection:
             session = AdminSession(connection)
-            if _pid_in(session.send(Command(("show", "info")))) == pid:
+            if pid in (None, session.pid):
                 yield session
                 return
     raise CommandRefused(f"another process than HAProxy {pid} answers on {folder / ADMIN_SOCKET}")
@@ -87,24 +90,30 @@ def ask(folder: Path, command: str) -> str | None:
 
 
 def serving_pid(folder: Path) -> int | None:
-    return _pid_in(ask(folder, "show info") or "")
+    return int(_fields_of(ask(folder, "show info") or "").get("Pid", 0)) or None
 
 
-def process_info(folder: Path) -> dict[str, str]:
-    return dict(re.findall(r"^(\w+): (.*)$", ask(folder, "show info") or "", re.MULTILINE))
+def server_rows(folder: Path, columns: Sequence[str], backends: Collection[str] | None = None) -> Iterator[StatRow]:
+    """The servers of `backends`, or of all. There are none while no HAProxy answers."""
+    names = ["-1"] if backends is None or len(backends) > _FEW_BACKENDS else backends
+    with suppress(OSError), open_session(folder) as session:
+        for name in names:
+            rows = parse_stat(session.send(Command(("show", "stat", name, str(SERVERS), "-1"))), ["pxname", *columns])
+            yield from (row for row in rows if backends is None or row["pxname"] in backends)
 
 
-def stat_rows(folder: Path, kind: int, columns: Iterable[str]) -> Iterator[StatRow]:
+def parse_stat(text: str, columns: Iterable[str]) -> Iterator[StatRow]:
     """Only the given columns, of some two hundred."""
-    rows = csv.reader((ask(folder, f"show stat -1 {kind} -1") or "").removeprefix("# ").splitlines())
-    if header := next(rows, None):
+    if text.startswith("# "):
+        header = next(rows := csv.reader(text.removeprefix("# ").splitlines()))
         places = {name: header.index(name) for name in columns}
-        yield from ({name: row[place] for name, place in places.items()} for row in rows if len(row) >= len(header))
+        last = max(places.values())
+        yield from ({name: row[place] for name, place in places.items()} for row in rows if len(row) > last)
 
 
-def server_health(folder: Path) -> dict[tuple[str, str], tuple[str, str]]:
+def server_health(folder: Path, backends: Collection[str] | None = None) -> dict[tuple[str, str], tuple[str, str]]:
     """The state and last check of each server, by backend and name."""
-    rows = stat_rows(folder, SERVERS, ("pxname", "svname", "status", "check_status"))
+    rows = server_rows(folder, ("svname", "status", "check_status"), backends)
     return {(row["pxname"], row["svname"]): (row["status"], row["check_status"]) for row in rows}
 
 
@@ -134,9 +143,8 @@ def starting_state(folder: Path, backends: Iterable[BackendSection]) -> str:
     return "".join(lines)
 
 
-def _pid_in(info: str) -> int | None:
-    found = re.search(r"^Pid: (\d+)$", info, re.MULTILINE)
-    return int(found[1]) if found else None
+def _fields_of(info: str) -> dict[str, str]:
+    return dict(re.findall(r"^(\w+): (.*)$", info, re.MULTILINE))
 
 
 @contextmanager

@@ -13,6 +13,8 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from exporter.agent.last_good import Selection
+from exporter.agent.rewind import History
+from exporter.agent.tls import SecretInUse
 from exporter.errors import ExporterError
 from exporter.model.routes import UnreadableDocument
 from exporter.targets.haproxy.reader import Reader
@@ -27,6 +29,8 @@ class Saved:
     choice: Selection = field(default_factory=Selection)
     templates: dict[str, str] = field(default_factory=dict)
     sockets: list[tuple[str, int]] = field(default_factory=list)
+    secrets: dict[str, SecretInUse] = field(default_factory=dict)  # by host. The keys are in their own files.
+    history: History = field(default_factory=History)
 
 
 _SAVED = TypeAdapter(Saved)
@@ -50,6 +54,7 @@ class Folder:
         self.path = path.absolute()
         self.current = self.path / "current"
         self._generations = self.path / "generations"
+        self._saved: Saved | None = None
         try:
             self._generations.mkdir(parents=True, exist_ok=True)
             self._lock = os.open(self.path / "lock", os.O_CREAT | os.O_RDWR, 0o600)
@@ -75,6 +80,8 @@ class Folder:
 
     def activate(self, generation: Path) -> None:
         """One rename swaps the configuration and its maps together."""
+        if self.current.resolve() == generation.resolve():
+            return  # A full disk may have no room even for a link.
         link = self.path / "current.new"
         link.unlink(missing_ok=True)
         link.symlink_to(generation.relative_to(self.path))
@@ -85,7 +92,9 @@ class Folder:
         (self.path / f"{name}.new").replace(self.path / name)
 
     def save(self, saved: Saved) -> None:
-        self.replace("state.json", _SAVED.dump_json(saved))
+        if saved != self._saved:
+            self.replace("state.json", _SAVED.dump_json(saved))
+            self._saved = saved
 
     def load(self, reader: Reader) -> Saved:
         file = self.path / "state.json"

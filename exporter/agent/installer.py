@@ -1,54 +1,76 @@
 """Takes Consul's values to validated, running files. Whatever fails, the last good files stay."""
 
-import dataclasses
-import logging
 import time
 from collections.abc import Mapping
-from pathlib import Path
+from dataclasses import replace
 
+from exporter.agent.admin import server_health
 from exporter.agent.generations import Folder, Saved
 from exporter.agent.last_good import LastGood, Selection
+from exporter.agent.loading import FileLoader
+from exporter.agent.patching import Configuration
 from exporter.agent.ports import unbindable
+from exporter.agent.rewind import Rewind
 from exporter.agent.runners import Runner
-from exporter.agent.validation import Objection, check_haproxy, check_keepalived
+from exporter.agent.tls import TlsChoice, TlsChooser
+from exporter.agent.udp import UdpProxy
+from exporter.agent.unsealing import Keyring
+from exporter.agent.validation import Objection
+from exporter.consul.client import KeyValue
+from exporter.consul.follower import Reading
 from exporter.errors import ExporterError
-from exporter.targets.haproxy.certificates import Certificates, Stamp, find_certificates, stamp
 from exporter.targets.haproxy.merge import Socket
 from exporter.targets.haproxy.rendering import Circumstances, Rendered, Renderer
 from exporter.targets.haproxy.template_blocks import Overrides, read_templates
 
-log = logging.getLogger(__name__)
-
 # HAProxy reports only some of a file's errors at a time.
 _MAX_ATTEMPTS = 100
-ROTATION_SECONDS = 4
 
 
 class Installer:
-    def __init__(self, renderer: Renderer, folder: Folder, runner: Runner, grace: float, settle: float) -> None:
-        self._renderer, self._folder, self._runner = renderer, folder, runner
+    def __init__(
+        self,
+        renderer: Renderer,
+        folder: Folder,
+        runner: Runner,
+        grace: float,
+        settle: float,
+        keyring: Keyring | None = None,
+        udp: UdpProxy | None = None,
+    ) -> None:
+        self._renderer, self._folder, self._runner, self._udp = renderer, folder, runner, udp
         self._options = renderer.options
         self._saved = folder.load(renderer.reader)
         self._last_good = LastGood(renderer.reader, grace, settle, self._saved.choice)
         self._overrides = Overrides(self._saved.templates)
         self._tried_templates: dict[str, str] | None = None
-        self._certificates = Certificates()
-        self._stamp: Stamp | None = None
-        self._lost_at: float | None = None
-        self._loaded_stamp: Stamp | None = None
-        self._loaded_files: dict[str, str] = {}
+        self._texts: dict[bytes, str] = {}
+        self._down: frozenset[tuple[str, str]] = frozenset()
+        self.loader = FileLoader(folder, runner, bool(self._options.interface), udp)
+        self.tls = TlsChooser(self._options.certificates, keyring or Keyring(), folder.path, self._saved.secrets)
+        self.rewind = Rewind(self._saved.history, grace)
         self.blocked: dict[Socket, str] = {}
+        self.blocked_udp: dict[Socket, str] = {}
         self.template_problem: str | None = None
         self.rendered: Rendered | None = None
-        self.reloads = 0
 
     @property
     def served(self) -> Selection:
         return self._last_good.served
 
+    @property
+    def reloads(self) -> int:
+        return self.loader.reloads
+
+    def warnings(self) -> list[str]:
+        found = [*self.served.notes, *(self.rendered.warnings if self.rendered else []), *self.tls.warnings()]
+        if self.template_problem:
+            found.append(f"the last good templates stay in use: {self.template_problem}")
+        return found
+
     def look_at_folders(self) -> bool:
-        """Whether the certificates or the templates have changed."""
-        changed = self._look_at_certificates()
+        """Whether the certificates, the private keys or the templates have changed."""
+        changed = self.tls.look()
         try:
             texts = read_templates(self._options.templates)
         except ExporterError as error:
@@ -64,18 +86,18 @@ class Installer:
             self.template_problem = str(error)
         return True
 
-    def _look_at_certificates(self) -> bool:
-        now = stamp(self._options.certificates)
-        if now == self._stamp:
+    def look_at_udp_servers(self) -> bool:
+        """Whether their health has changed. nginx has no checks of its own, so HAProxy makes them."""
+        checked = None  # At the start, the HAProxy that an earlier agent left may know of dead nodes.
+        if self.rendered:
+            checked = {name for name, section in self.rendered.sections.items() if section.mode == "udp"}
+        if checked == set() or not (health := server_health(self._folder.path, checked)):
             return False
-        found = find_certificates(self._options.certificates)
-        # A certificate and its key are seldom replaced in the same instant.
-        if set(self._certificates.names) - set(found.names):
-            self._lost_at = self._lost_at or time.monotonic()
-            if time.monotonic() < self._lost_at + ROTATION_SECONDS:
-                return False
-        self._stamp, self._certificates, self._lost_at = now, found, None
-        return True
+        before, self._down = (
+            self._down,
+            frozenset(key for key, (state, _) in health.items() if state.startswith("DOWN")),
+        )
+        return self._down != before
 
     def forgive(self) -> bool:
         """Lets what was refused be tried again, as a file that a template names may have appeared."""
@@ -84,30 +106,38 @@ class Installer:
         self._tried_templates = None if self.template_problem else self._tried_templates
         return anything
 
+    def follow(self, reading: Reading[KeyValue] | None, went_back: bool) -> None:
+        """`reading` is None until Consul answers. `went_back` is whether it has gone back since the last call."""
+        if reading is None:
+            self.install(None)
+            return
+        self.rewind.see(reading, went_back, time.time())
+        # The same text object for the same value lets every cache below compare by identity.
+        self._texts = {
+            entry.value: self._texts.get(entry.value) or entry.value.decode(errors="replace")
+            for entry in reading.entries.values()
+        }
+        self.install({key: self._texts[entry.value] for key, entry in reading.entries.items()})
+
     def install(self, published: Mapping[str, str] | None) -> None:
         for _ in range(_MAX_ATTEMPTS):
-            choice = self._last_good.choose(published, time.time())
+            choice = self._last_good.choose(published, time.time(), self.rewind.history.outdated)
             if published is None and not choice.values:
                 return
-            rendered = self._render(choice, self._overrides)
-            refusals = [rendered.refused.get(section.source.key) for section in rendered.backends]
-            if not self.served.values and refusals and all(refusals):
-                # Running agents keep their old templates. A new one must not pass for healthy and replace them.
-                raise ExporterError(f"every route is refused, so check the templates: {refusals[0]}")
+            rendered, tls = self._render(choice, self._overrides)
+            if not self.served.values:
+                _check_some_route_works(rendered)
             if failed := {key: why for key, why in rendered.refused.items() if key not in choice.refused}:
                 self._blame(Objection(next(iter(failed.values())), failed, {}), choice, rendered)
-            elif objection := self._load(rendered):
+            elif objection := self.loader.run(Configuration(rendered, tls.listed), self.tls.for_checking(tls)):
                 self._blame(objection, choice, rendered)
             else:
-                self._commit(choice, rendered)
+                self._commit(choice, rendered, tls)
                 return
         raise ExporterError(f"HAProxy still refuses the files after {_MAX_ATTEMPTS} attempts; check the templates")
 
     def start_current(self) -> None:
-        """The last resort when nothing can be rendered: the files that last ran."""
-        if self._runner.supervised and not self._runner.serving and self._folder.current.exists():
-            generation = self._folder.path / self._folder.current.readlink()
-            self._runner.load(generation, self.rendered.backends if self.rendered else [], True)
+        self.loader.start_current()
 
     def _adopt(self, texts: dict[str, str]) -> None:
         """New templates must suit everything that is being served."""
@@ -115,63 +145,40 @@ class Installer:
             return
         overrides = Overrides(texts)
         if self.served.values:
-            rendered = self._render(self.served, overrides)
+            rendered, tls = self._render(self.served, overrides)
             for key, why in rendered.refused.items():
                 if key not in self.served.refused:
                     raise ExporterError(f"the templates fail for {key}: {why}")
-            if objection := check_haproxy(self._stage(rendered), rendered, self._certificates):
+            if objection := self.loader.check(Configuration(rendered, tls.listed), self.tls.for_checking(tls)):
                 raise ExporterError(" ".join([objection.summary, *(f"({key})" for key in list(objection.routes)[:3])]))
         self._overrides = overrides
         self._last_good.rejected.clear()
 
-    def _render(self, choice: Selection, overrides: Overrides) -> Rendered:
-        def render(blocked: Mapping[Socket, str]) -> Rendered:
-            known = Circumstances(set(choice.held), choice.refused, blocked)
-            return self._renderer.render(choice.values, overrides, self._certificates, known)
+    def _render(self, choice: Selection, overrides: Overrides) -> tuple[Rendered, TlsChoice]:
+        """Which ports can be bound and which certificates serve follows from a rendering, and also goes into it."""
 
-        rendered = render(self.blocked)
-        if self._options.runtime is None:  # the files are for some other time or host
-            return rendered
-        ours = set(self._saved.sockets) if self._runner.holds_sockets() else set()
-        blocked = unbindable(set(rendered.wanted) - ours, self._runner.supervised)
-        if blocked == self.blocked:
-            return rendered
-        self.blocked = blocked
-        return render(blocked)
+        def render(tls: TlsChoice) -> Rendered:
+            known = Circumstances(
+                set(choice.held), choice.refused, self.blocked, down=self._down, blocked_udp=self.blocked_udp
+            )
+            return self._renderer.render(choice.values, overrides, self.tls.for_rendering(tls), known)
 
-    def _stage(self, rendered: Rendered) -> Path:
-        return self._folder.stage(self._files(rendered))
-
-    def _files(self, rendered: Rendered) -> dict[str, str]:
-        return {
-            name: text for name, text in rendered.files.items() if self._options.interface or name != "keepalived.conf"
-        }
-
-    def _load(self, rendered: Rendered) -> Objection | None:
-        files, loaded = self._files(rendered), self._loaded_files
-        changed = {name for name in files.keys() | loaded.keys() if files.get(name) != loaded.get(name)}
-        if self._stamp != self._loaded_stamp or not self._runner.serving:
-            changed.add("haproxy.cfg")
-        if not changed:
-            return None
-        generation = self._stage(rendered)
-        if objection := check_haproxy(generation, rendered, self._certificates):
-            return objection
-        if "keepalived.conf" in changed:
-            check_keepalived(generation)
-        # If loading fails half-way, nobody knows which files are in use.
-        self._loaded_files = {}
-        self._runner.load(generation, rendered.backends, changed != {"keepalived.conf"})
-        self._loaded_files, self._loaded_stamp = files, self._stamp
-        self.reloads += 1
-        routes = len({section.source.route.object for section in rendered.backends})
-        log.info("loaded %s: %d routes on %d ports", self._folder.current, routes, len(rendered.sockets))
-        return None
+        assumed = self.blocked, self.blocked_udp, self.tls.for_rendering(self.tls.served)
+        rendered = render(self.tls.served)
+        tls = self.tls.choose(rendered)
+        if self._options.runtime is not None:  # or else the files are for some other time or host
+            ours = set(self._saved.sockets) if self._runner.holds_sockets() else set()
+            self.blocked = unbindable(set(rendered.wanted) - ours, self._runner.supervised)
+        if self._udp:
+            self.blocked_udp = self._udp.reserve(rendered.udp_wanted)
+        if assumed != (self.blocked, self.blocked_udp, self.tls.for_rendering(tls)):
+            rendered = render(tls)
+        return rendered, tls
 
     def _blame(self, objection: Objection, choice: Selection, rendered: Rendered) -> None:
         """Sets aside the certificates or changed routes at fault. A route that works today is never at fault."""
         for name, why in objection.certificates.items():
-            self._certificates = self._certificates.without(name, why)
+            self.tls.set_aside(name, why)
         proven = self.rendered.owners.items() if self.rendered else {}.items()
         # A route that has taken over a section, such as another cluster's frontend, is not proven in it.
         unproven = {key for _, key in rendered.owners.items() - proven}
@@ -185,9 +192,18 @@ class Installer:
             raise ExporterError(objection.summary)
         self._last_good.rejected.update(culprits)
 
-    def _commit(self, choice: Selection, rendered: Rendered) -> None:
+    def _commit(self, choice: Selection, rendered: Rendered, tls: TlsChoice) -> None:
         self._last_good.served, self.rendered = choice, rendered
-        saved = Saved(dataclasses.replace(choice, notes=[], review_at=None), self._overrides.texts, rendered.sockets)
-        if saved != self._saved:
-            self._saved = saved
-            self._folder.save(saved)
+        self.tls.commit(tls)
+        choice = replace(choice, notes=[], review_at=None)
+        self._saved = Saved(choice, self._overrides.texts, rendered.sockets, tls.secrets, self.rewind.history)
+        self.loader.write()
+        self._folder.save(self._saved)
+        self.tls.tidy()
+
+
+def _check_some_route_works(rendered: Rendered) -> None:
+    """Running agents keep their old templates. A new one must not pass for healthy and replace them."""
+    refusals = [rendered.refused.get(each.source.key) for each in rendered.backends]
+    if refusals and all(refusals):
+        raise ExporterError(f"every route is refused, so check the templates: {refusals[0]}")

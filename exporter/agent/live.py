@@ -33,6 +33,8 @@ class LiveBackend:
     weight: int  # 0 if it gets no traffic
     check: str
     servers: list[LiveServer]
+    some_nodes_only: bool = False  # the Service's policy is Local, so the nodes without a pod fail their check
+    closed: bool = False  # only blocked or redirected rules name it, so it needs no servers
 
     @property
     def up(self) -> int:
@@ -70,6 +72,10 @@ class LiveCertificate:
     certificate: str | None  # a Secret, or a file of the certificate folder
     expires: datetime | None
     problem: str | None
+
+    @property
+    def warning(self) -> str | None:
+        return self.problem and f"TLS host {self.host} of {self.objects[0]} {self.problem}"
 
 
 @dataclass(frozen=True)

@@ -1,117 +1,109 @@
-"""/healthz, /metrics and /status."""
+"""The status server: the page at /, and /healthz, /metrics, /status and /health.json."""
 
 import ipaddress
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from contextlib import suppress
+from datetime import UTC, datetime
+from urllib.parse import parse_qs
 
 from prometheus_client import CollectorRegistry, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from exporter.agent.admin import server_health
-from exporter.model.claims import socket_text
+from exporter.agent.admin import open_session
+from exporter.agent.counters import CounterReading, RouteCounters
+from exporter.agent.inspection import AgentReport, live_health, status_document
+from exporter.agent.live import HEALTH_JSON, HEALTH_PATH
+from exporter.agent.status_page import status_page
 from exporter.probes import Answer, ProbeServer, metrics_answer
-from exporter.targets.haproxy.rendering import Rendered
 
-
-@dataclass(frozen=True)
-class AgentReport:
-    balancer: str
-    folder: Path
-    rendered: Rendered | None
-    held: list[str]
-    warnings: list[str]
-    unhealthy: str | None
-    consul_problem: str | None
-    update_problem: str | None
-    consul_answered_at: float
-    updated_at: float
-    update_seconds: float
-    reloads: int
-    failures: int
-
-
-def status_document(report: AgentReport) -> dict[str, Any]:
-    health = server_health(report.folder)
-    rendered = report.rendered
-    routes: dict[str, list[dict[str, Any]]] = {}
-    for section in rendered.backends if rendered else ():
-        servers = []
-        for server in section.servers:
-            state, check = health.get((section.name, server.name), ("unknown", ""))
-            address = socket_text(server.address, server.port)
-            servers.append({"name": server.name, "address": address, "health": state.split()[0], "check": check})
-        routes.setdefault(section.source.route.object, []).append(
-            {
-                "name": section.name,
-                "cluster": section.source.cluster,
-                "service": section.backend.service,
-                "weight": rendered.shares.get(section.name, 0) if rendered else 0,
-                "held": section.source.key in report.held,
-                "servers": servers,
-            }
-        )
-    return {
-        "balancer": report.balancer,
-        "healthy": report.unhealthy is None,
-        "consul": report.consul_problem or "ok",
-        "update": report.update_problem or "ok",
-        "reloads": report.reloads,
-        "listeners": [socket_text(*each) for each in rendered.sockets] if rendered else [],
-        "warnings": report.warnings,
-        "routes": [{"object": name, "backends": backends} for name, backends in sorted(routes.items())],
-    }
+_PREFIX = "service_exporter_agent"
 
 
 class _Metrics:
-    def __init__(self, report: Callable[[], AgentReport]) -> None:
-        self._report = report
+    def __init__(self, report: Callable[[], AgentReport], counters: RouteCounters) -> None:
+        self._report, self._counters = report, counters
 
     def collect(self) -> Iterator[Metric]:
-        report = self._report()
-        backends = report.rendered.backends if report.rendered else []
-        gauges = {
-            "healthy": ("1 while /healthz passes.", report.unhealthy is None),
-            "consul_up": ("1 if the last read of Consul worked.", report.consul_problem is None),
-            "consul_last_success_timestamp_seconds": ("When Consul last answered.", report.consul_answered_at),
-            "up_to_date": ("0 while a change or new templates cannot be applied.", report.update_problem is None),
-            "last_reload_timestamp_seconds": ("When files were last loaded.", report.updated_at),
-            "last_reload_duration_seconds": ("From rendering those files to serving them.", report.update_seconds),
-            "routes": ("Objects that are served.", len({each.source.route.object for each in backends})),
-            "held_routes": ("Routes that are served although they are gone from Consul.", len(report.held)),
-            "warnings": ("Warnings in /status.", len(report.warnings)),
-        }
-        for name, (meaning, value) in gauges.items():
-            yield GaugeMetricFamily(f"service_exporter_agent_{name}", meaning, float(value))
-        yield CounterMetricFamily("service_exporter_agent_reloads", "Times that files were loaded.", report.reloads)
-        yield CounterMetricFamily("service_exporter_agent_failures", "Updates that failed.", report.failures)
-        up = [state.startswith("UP") for state, _ in server_health(report.folder).values()]
-        servers = GaugeMetricFamily("service_exporter_agent_servers", "Backend servers.", labels=["health"])
-        servers.add_metric(["up"], sum(up))
-        servers.add_metric(["down"], len(up) - sum(up))
+        report, reading, dropped = self._report(), CounterReading(), 0
+        with suppress(OSError), open_session(report.folder) as session:
+            reading, dropped = self._counters.read(session), int(session.info.get("DroppedLogs", 0))
+        yield from _agent_metrics(report, dropped)
+        servers = GaugeMetricFamily(f"{_PREFIX}_servers", "Backend servers.", labels=["health"])
+        sizes = {each.name: len(each.servers) for each in report.rendered.backends} if report.rendered else {}
+        up = sum(min(reading.up.get(name, 0), size) for name, size in sizes.items())
+        servers.add_metric(["up"], up)
+        servers.add_metric(["down"], sum(sizes.values()) - up)
         yield servers
+        yield from _certificate_metrics(report)
+        if report.rendered:
+            yield from self._counters.metrics(report.rendered, reading)
+
+
+def _agent_metrics(report: AgentReport, dropped_by_haproxy: int) -> Iterator[Metric]:
+    backends = report.rendered.backends if report.rendered else []
+    gauges = {
+        "healthy": ("1 while /healthz passes.", report.unhealthy is None),
+        "consul_up": ("1 if the last read of Consul worked.", report.consul_problem is None),
+        "consul_last_success_timestamp_seconds": ("When Consul last answered.", report.consul_answered_at),
+        "up_to_date": ("0 while a change or new templates cannot be applied.", report.update_problem is None),
+        "last_reload_timestamp_seconds": ("When HAProxy was last reloaded.", report.updated_at),
+        "last_reload_duration_seconds": ("From rendering those files to serving them.", report.update_seconds),
+        "routes": ("Objects that are served.", len({each.source.route.object for each in backends})),
+        "held_routes": ("Routes that are served although they are gone from Consul.", len(report.held)),
+        "outdated_keys": ("Keys that a restore of Consul took back, and that are ignored.", report.outdated_keys),
+        "old_processes": ("HAProxy processes that are finishing their connections.", report.old_processes),
+        "warnings": ("Warnings in /status.", len(report.warnings)),
+    }
+    for name, (meaning, value) in gauges.items():
+        yield GaugeMetricFamily(f"{_PREFIX}_{name}", meaning, float(value))
+    counters = {
+        "reloads": ("Times that HAProxy was started or reloaded.", report.reloads),
+        "runtime_updates": ("Changes that HAProxy took without a reload.", report.runtime_updates),
+        "failures": ("Updates that failed.", report.failures),
+        "access_log_dropped_lines": ("Lines that were not written.", report.dropped_log_lines + dropped_by_haproxy),
+    }
+    for name, (meaning, count) in counters.items():
+        yield CounterMetricFamily(f"{_PREFIX}_{name}", meaning, count)
+
+
+def _certificate_metrics(report: AgentReport) -> Iterator[Metric]:
+    labels = ["host", "namespace", "object"]
+    valid = GaugeMetricFamily(f"{_PREFIX}_certificate_valid", "0 if a TLS host's is missing or expired.", labels=labels)
+    expiry = GaugeMetricFamily(f"{_PREFIX}_certificate_expiry_timestamp_seconds", "When it expires.", labels=labels)
+    for each in report.tls.hosts_at(datetime.now(UTC)):
+        values = [each.host, each.objects[0].split("/")[1], each.objects[0]]
+        valid.add_metric(values, each.problem is None)
+        if each.expires:
+            expiry.add_metric(values, each.expires.timestamp())
+    yield from (valid, expiry)
 
 
 class StatusServer(ProbeServer):
-    def __init__(self, listen: tuple[str, int], report: Callable[[], AgentReport]) -> None:
+    def __init__(
+        self, listen: tuple[str, int], report: Callable[[], AgentReport], counters: RouteCounters | None = None
+    ) -> None:
         self._report = report
         self._registry = CollectorRegistry(auto_describe=False)
-        self._registry.register(_Metrics(report))
-        super().__init__(listen, self._answer)
+        self._registry.register(_Metrics(report, counters or RouteCounters()))
+        super().__init__(listen, self.respond)
 
-    def _answer(self, path: str, local: str) -> Answer:
-        report = self._report()
+    def respond(self, target: str, local: str) -> Answer:
+        report, (path, _, query) = self._report(), target.partition("?")
         if self._came_through_the_balancer(local, report):
             return Answer(403, "ask on one of this host's own addresses\n")
+        if path == "/":
+            return status_page(live_health(report), datetime.now(UTC))
         if path == "/healthz":
             return Answer(503 if report.unhealthy else 200, f"{report.unhealthy or 'ok'}\n")
         if path == "/metrics":
             return metrics_answer(self._registry)
         if path == "/status":
             return Answer(200, json.dumps(status_document(report), indent=1) + "\n", "application/json")
-        return Answer(404, "try /healthz, /metrics or /status\n")
+        if path == HEALTH_PATH:
+            health = live_health(report, set(parse_qs(query).get("object", ())))
+            return Answer(200, HEALTH_JSON.dump_json(health).decode() + "\n", "application/json")
+        return Answer(404, f"try /, /healthz, /metrics, /status or {HEALTH_PATH}\n")
 
     def _came_through_the_balancer(self, local: str, report: AgentReport) -> bool:
         """Listening on every address includes the public ones."""

@@ -26,6 +26,18 @@ def unbindable(sockets: Iterable[Socket], supervised: bool) -> dict[Socket, str]
     return found
 
 
+def bind_udp(place: Socket) -> socket.socket:
+    bound = socket.socket(_family(place[0]), socket.SOCK_DGRAM)
+    try:
+        bound.setsockopt(socket.SOL_IP, _IP_FREEBIND, 1)
+        bound.setblocking(False)
+        bound.bind(place)
+    except OSError:
+        bound.close()
+        raise
+    return bound
+
+
 def is_own_address(address: str) -> bool:
     """Asks the routing table. Nothing is sent."""
     try:

@@ -9,6 +9,7 @@ import subprocess
 import threading
 import time
 from collections import deque
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from exporter.errors import ExporterError
@@ -53,14 +54,23 @@ def complaints(command: list[str], folder: Path) -> list[str] | None:
 class Program(subprocess.Popen[bytes]):
     """A child whose output goes to our log."""
 
-    def __init__(self, command: list[str], folder: Path) -> None:
+    def __init__(
+        self,
+        command: list[str],
+        folder: Path,
+        variables: Mapping[str, str] | None = None,
+        handles: Collection[int] = (),
+        output: int | None = None,
+    ) -> None:
+        """It inherits `handles`. With `output`, its standard output goes there, and only its errors to our log."""
         super().__init__(
             command,
             cwd=folder,
-            env=_environment(),
+            env=_environment() | dict(variables or {}),
+            pass_fds=handles,
             stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
+            stdout=subprocess.PIPE if output is None else output,
+            stderr=subprocess.STDOUT if output is None else subprocess.PIPE,
         )
         self._name = Path(command[0]).name
         self._recent: deque[str] = deque(maxlen=_BATCH_LINES)
@@ -85,9 +95,9 @@ class Program(subprocess.Popen[bytes]):
 
     def _forward(self) -> None:
         """Reads in batches: HAProxy may write a line for each of its servers, and waits while the pipe is full."""
-        assert self.stdout
-        rest = b""
-        with self.stdout as output:
+        messages, rest = self.stderr or self.stdout, b""
+        assert messages
+        with messages as output:
             with contextlib.suppress(OSError):
                 fcntl.fcntl(output, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
             while data := os.read(output.fileno(), _PIPE_BYTES):

@@ -5,12 +5,17 @@ import logging
 import os
 import signal
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
 from exporter.agent import admin
+from exporter.agent.counters import RouteCounters
 from exporter.agent.generations import Folder
+from exporter.agent.keepalived import Keepalived, publish_keepalived
+from exporter.agent.patching import Configuration, Patcher
 from exporter.agent.programs import TIMEOUT_SECONDS, Program, complaints, find_program
+from exporter.agent.validation import alerts_in
 from exporter.errors import ExporterError
 from exporter.targets.haproxy.backend_sections import BackendSection
 from exporter.targets.haproxy.rendering import ADMIN_SOCKET, SERVER_STATE
@@ -18,7 +23,7 @@ from exporter.targets.haproxy.rendering import ADMIN_SOCKET, SERVER_STATE
 log = logging.getLogger(__name__)
 
 DRAIN_SECONDS = 10
-RESTART_SECONDS = 1
+MAX_OLD_PROCESSES = 8
 
 
 class Runner(Protocol):
@@ -53,10 +58,9 @@ class Commanded:
     def load(self, generation: Path, backends: list[BackendSection], haproxy_changed: bool) -> None:
         folder = self._folder
         # Without an answer every server would look new, at every reload.
-        known = backends if admin.serving_pid(folder.path) else []
-        folder.replace(SERVER_STATE, admin.starting_state(folder.path, known).encode())
+        _write_server_state(folder, backends if admin.serving_pid(folder.path) else [])
         folder.activate(generation)
-        _publish_keepalived(folder)
+        publish_keepalived(folder)
         if self._command and (lines := complaints(["/bin/sh", "-c", self._command], folder.path)):
             raise ExporterError(f"the reload command failed: {' '.join(lines[-3:])}")
         self.serving = True
@@ -69,14 +73,22 @@ class Commanded:
 
 
 class Supervisor:
-    """Runs one HAProxy for each configuration. The next takes over its sockets, and it ends with its connections."""
+    """Runs HAProxy. At a reload a new process takes over the sockets, and the old one ends with its connections."""
 
     supervised = True
 
-    def __init__(self, folder: Folder, vrrp: bool) -> None:
-        self._folder = folder
+    def __init__(
+        self,
+        folder: Folder,
+        vrrp: bool,
+        max_old: int = MAX_OLD_PROCESSES,
+        counters: RouteCounters | None = None,
+        log_pipe: int | None = None,
+    ) -> None:
+        self._folder, self._max_old, self._counters, self._log_pipe = folder, max_old, counters, log_pipe
+        self._patcher = Patcher()
         self._program = find_program("haproxy")
-        self._keepalived = _Keepalived(folder) if vrrp else None
+        self._keepalived = Keepalived(folder) if vrrp else None
         self._active: Program | None = None
         self._draining: list[Program] = []
 
@@ -88,6 +100,10 @@ class Supervisor:
     def vrrp_down(self) -> bool:
         return self._keepalived is not None and not self._keepalived.alive
 
+    @property
+    def old_processes(self) -> int:
+        return len(self._draining)
+
     def holds_sockets(self) -> bool:
         return self.serving or admin.serving_pid(self._folder.path) is not None
 
@@ -95,13 +111,29 @@ class Supervisor:
         if haproxy_changed or not self.serving:
             self._replace_haproxy(generation, backends)
         self._folder.activate(generation)
-        if _publish_keepalived(self._folder) and self._keepalived:
+        if publish_keepalived(self._folder) and self._keepalived:
             self._keepalived.reload()
+
+    def patch(self, running: Configuration, wanted: Configuration) -> bool:
+        """Whether there was anything to change. Raises NeedsReload before it changes anything."""
+        assert self._active
+        if commands := self._patcher.commands(running, wanted):
+            with admin.open_session(self._folder.path, self._active.pid) as session:
+                for command in commands:
+                    session.run(command)
+        return bool(commands)
 
     def tend(self) -> None:
         self._draining = [each for each in self._draining if each.alive]
+        while len(self._draining) > self._max_old:
+            oldest = self._draining.pop(0)
+            log.warning("closing the connections of old HAProxy %d, as --max-old-processes is reached", oldest.pid)
+            oldest.end(2)
         if self._keepalived:
             self._keepalived.tend(wanted=self.serving)
+        if self._active and self.serving and self._patcher.has_servers_to_delete:
+            with admin.open_session(self._folder.path, self._active.pid) as session:
+                self._patcher.delete_retired(session)
 
     def stop(self) -> None:
         # The addresses move to a peer before this host stops answering on them.
@@ -118,18 +150,10 @@ class Supervisor:
 
     def _replace_haproxy(self, generation: Path, backends: list[BackendSection]) -> None:
         path = self._folder.path
-        self._folder.replace(SERVER_STATE, admin.starting_state(path, backends).encode())
+        _write_server_state(self._folder, backends)
         answering = admin.serving_pid(path)
-        # Not -sf: a process that cannot bind would pause the old one's listeners while it tried again.
-        takeover = ["-x", ADMIN_SOCKET] if answering else []
-        new = Program([self._program, "-db", "-f", str(generation / "haproxy.cfg"), *takeover], path)
-        deadline = time.monotonic() + TIMEOUT_SECONDS
-        while admin.serving_pid(path) != new.pid:
-            if not new.alive or time.monotonic() > deadline:
-                new.end(0)
-                alerts = [line for line in new.last_words() if "[ALERT]" in line]
-                raise ExporterError(f"HAProxy did not start: {' '.join(alerts[:3]) or f'status {new.returncode}'}")
-            time.sleep(0.01)
+        with self._reading_last_counters():
+            new = self._start(generation, take_over=answering is not None)
         if self._active:
             self._active.send_signal(signal.SIGUSR1)
             self._draining.append(self._active)
@@ -137,62 +161,41 @@ class Supervisor:
             log.info("took over from the HAProxy that an earlier agent left, process %d", answering)
             with contextlib.suppress(ProcessLookupError):
                 os.kill(answering, signal.SIGUSR1)
-        self._active = new
+        self._active, self._patcher = new, Patcher()
+
+    def _start(self, generation: Path, take_over: bool) -> Program:
+        # Not -sf: a process that cannot bind would pause the old one's listeners while it tried again.
+        command = [self._program, "-db", "-f", str(generation / "haproxy.cfg")]
+        new = Program(
+            [*command, *(["-x", ADMIN_SOCKET] if take_over else [])], self._folder.path, output=self._log_pipe
+        )
+        deadline = time.monotonic() + TIMEOUT_SECONDS
+        while admin.serving_pid(self._folder.path) != new.pid:
+            if not new.alive or time.monotonic() > deadline:
+                new.end(0)
+                alerts = " ".join(alerts_in(new.last_words())[:3])
+                raise ExporterError(f"HAProxy did not start: {alerts or f'status {new.returncode}'}")
+            time.sleep(0.005)
+        return new
+
+    @contextlib.contextmanager
+    def _reading_last_counters(self) -> Iterator[None]:
+        """Keeps a connection to the old process while the new one starts. Once told to stop, it empties its tables."""
+        with contextlib.ExitStack() as stack:
+            session = None
+            with contextlib.suppress(OSError, admin.CommandRefused):
+                if self._counters and self._active and self.serving:
+                    session = stack.enter_context(admin.open_session(self._folder.path, self._active.pid))
+                    session.run(admin.Command(("set", "timeout", "cli", str(TIMEOUT_SECONDS))))
+            yield
+            with contextlib.suppress(OSError):
+                if self._counters and session:
+                    self._counters.read(session)
 
 
-class _Keepalived:
-    def __init__(self, folder: Folder) -> None:
-        self._path = folder.path
-        self._config = str(folder.path / "keepalived.conf")
-        self._pid_file = folder.path / "keepalived.pid"
-        self._command = [find_program("keepalived"), "--dont-fork", "--log-console", "--no-syslog", "--vrrp"]
-        self._command += ["-f", self._config, "-p", str(self._pid_file), "-r", str(folder.path / "vrrp.pid")]
-        self._process: Program | None = None
-        self._started_at = self._reload_at = 0.0
-
-    @property
-    def alive(self) -> bool:
-        return (process := self._process) is not None and process.alive
-
-    def reload(self) -> None:
-        # Until it has started, the signal would end it.
-        self._reload_at = max(time.monotonic(), self._started_at + RESTART_SECONDS)
-        self.tend(wanted=True)
-
-    def tend(self, wanted: bool) -> None:
-        now = time.monotonic()
-        if not wanted:
-            if self._process:
-                self._process.end(5)
-            self._process = None
-        elif self._process and self._process.alive:
-            if 0 < self._reload_at <= now:
-                self._reload_at = 0
-                self._process.send_signal(signal.SIGHUP)
-        elif now > self._started_at + RESTART_SECONDS and not self._end_leftover():
-            if self._process:
-                log.warning("keepalived ended with status %s; starting it again", self._process.returncode)
-            self._process, self._started_at, self._reload_at = Program(self._command, self._path), now, 0
-
-    def _end_leftover(self) -> bool:
-        """Whether a keepalived of an earlier agent still runs on our files. It is told to end."""
-        found = False
-        for file in (self._pid_file, self._path / "vrrp.pid"):
-            with contextlib.suppress(OSError, ValueError):
-                pid = int(file.read_text())
-                if os.fsencode(self._config) in Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0"):
-                    os.kill(pid, signal.SIGTERM)
-                    found = True
-            if not found:
-                # After a restart of the container its number may be another process's, and keepalived would not start.
-                file.unlink(missing_ok=True)
-        return found
-
-
-def _publish_keepalived(folder: Folder) -> bool:
-    """Copies the current keepalived.conf to a path that no reload changes. True if it differs."""
-    source, copy = folder.current / "keepalived.conf", folder.path / "keepalived.conf"
-    if not source.exists() or (copy.exists() and copy.read_bytes() == source.read_bytes()):
-        return False
-    folder.replace(copy.name, source.read_bytes())
-    return True
+def _write_server_state(folder: Folder, backends: list[BackendSection]) -> None:
+    try:
+        folder.replace(SERVER_STATE, admin.starting_state(folder.path, backends).encode())
+    except OSError:
+        # A full disk must not keep HAProxy down. Without the file, it finds the servers' health by checking them.
+        (folder.path / SERVER_STATE).unlink(missing_ok=True)

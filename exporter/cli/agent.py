@@ -19,7 +19,7 @@ def agent(
     folder: Annotated[
         Path | None, Option("--dir", help="For the files and the last good routes. Default: under TMPDIR.")
     ] = None,
-    listen: Annotated[str, Option(metavar="HOST:PORT", help="For /healthz, /metrics and /status.")] = "127.0.0.1:9180",
+    listen: Annotated[str, Option(metavar="HOST:PORT", help="For the status page and the metrics.")] = "127.0.0.1:9180",
     certificates: Annotated[Path | None, Option(help="A folder of certificates and keys for HTTPS.")] = None,
     templates: Annotated[Path | None, Option(help="A folder of *.j2 files with your own HAProxy lines.")] = None,
     interface: Annotated[str | None, Option(metavar="NAME", help="Hold the addresses here, with keepalived.")] = None,
@@ -37,20 +37,30 @@ def agent(
     once: Annotated[bool, Option("--once", help="Write and validate the files, run any reload command, exit.")] = False,
     stack: Stack = None,
     overrides: Overrides = None,
+    private_key: Annotated[
+        list[Path] | None,
+        Option(metavar="FILE", help="Opens the certificates of Secrets. Repeat it, or give a folder, to rotate keys."),
+    ] = None,
+    access_log: Annotated[
+        Path | None, Option(metavar="FILE", help="Append a JSON line for each request here. - is standard output.")
+    ] = None,
+    max_old_processes: Annotated[
+        int, Option(metavar="COUNT", min=1, help="How many replaced HAProxy processes may finish their connections.")
+    ] = 8,
 ) -> None:
-    """Serve one balancer on this host: follow Consul, and run HAProxy and keepalived.
+    """Serve one balancer on this host: follow Consul, and run HAProxy, keepalived, and nginx for UDP.
 
     It needs no project. With --stack or --set, the settings supply kvPrefix, Consul and a sole balancer's name.
 
     \b
     Examples:
       service-exporter agent --balancer edge --dir /var/lib/service-exporter
-      service-exporter agent --balancer edge --interface eth0 --certificates /etc/service-exporter/certificates
+      service-exporter agent --balancer edge --interface eth0 --private-key /etc/service-exporter/edge.key
     """
     import logging
     import os
 
-    from exporter.agent.loop import AgentOptions, run_agent
+    from exporter.agent.startup import AgentOptions, run_agent
     from exporter.config.load import config_from, load_config
     from exporter.consul.connection import resolve_consul
     from exporter.model.settings import suggestion
@@ -84,6 +94,9 @@ def agent(
         reload_command=reload_command,
         grace=grace,
         once=once,
+        private_keys=tuple(private_key or ()),
+        access_log=access_log,
+        max_old_processes=max_old_processes,
     )
     run_agent(options)
 

@@ -8,6 +8,7 @@ import subprocess
 import threading
 from collections import Counter
 from http.client import HTTPConnection
+from operator import itemgetter
 
 import pytest
 
@@ -47,7 +48,7 @@ def test_twenty_reloads_under_load_drop_nothing(live):
             for thread in threads:
                 thread.start()
             for number in range(20):
-                live.publish(route("other", web.port, host=f"v{number}.test"))
+                live.publish(route(f"v{number}", web.port))
                 eventually(lambda number=number: live.get(f"v{number}.test").status == 200)
                 held.sendall(b"%02d" % number)
                 assert held.recv(2) == b"%02d" % number
@@ -144,9 +145,9 @@ def test_failing_nodes_get_nothing_after_reloads_or_when_new(live):
     live.publish(live.cluster(nodes=nodes[:2]), route("web", port, backend=local))
     agent = live.agent().ready()
     eventually(lambda: agent.health() == {f"{nodes[0]}:{port}": "UP", f"{nodes[1]}:{port}": "DOWN"})
-    for number, change in enumerate([route("other", port), group(*nodes), route("another", port)], start=2):
+    for counts, change in [((2, 0), route("other", port)), ((2, 1), group(*nodes)), ((3, 1), route("another", port))]:
         live.publish(change)
-        live.until(lambda number=number: live.get().name == nodes[0] and agent.status()["reloads"] == number)
+        live.until(lambda counts=counts: itemgetter("reloads", "runtime_updates")(agent.status()) == counts)
         assert live.count(30) == {nodes[0]: 30}
 
 
@@ -251,6 +252,9 @@ def test_the_token_is_enough_and_is_written_nowhere(live):
         (["--kv-prefix", "/x"], "--kv-prefix: cannot use '/x'"),
         (["--templates", "missing"], "cannot read the templates"),
         (["--once"], "did not answer"),
+        (["--private-key", "missing"], "cannot read the private key missing"),
+        (["--access-log", "missing/log"], "--access-log: cannot write to missing/log"),
+        (["--access-log", "log", "--once"], "leave out --once"),
     ],
 )
 def test_bad_options_get_one_line(rig, options, problem):

@@ -46,10 +46,14 @@ def find_certificates(folder: Path | None) -> Certificates:
         folder.absolute(), tuple(sorted(candidates, key=lambda name: (name not in _DEFAULT_NAMES, name)))
     )
     for name in found.names:
-        key = f"{name.removesuffix('.crt')}.key"
-        if problem := _problem(folder, name, key if name.endswith(".crt") and key in files else name):
+        if problem := _problem(folder, name, key_name(name) if key_name(name) in files else name):
             found = found.without(name, problem)
     return found
+
+
+def key_name(name: str) -> str:
+    """Where a certificate's key is, unless it is in the same file."""
+    return f"{name.removesuffix('.crt')}.key" if name.endswith(".crt") else name
 
 
 def _problem(folder: Path, name: str, key: str) -> str | None:

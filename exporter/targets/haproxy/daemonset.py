@@ -15,6 +15,8 @@ def agent_manifests(name: str, settings: Settings, consul: ConsulConnection) -> 
         return []
     labels = {"app.kubernetes.io/name": "service-exporter-agent", "app.kubernetes.io/instance": name}
     volumes = _volumes(wanted)
+    # The agent's folder then holds unsealed keys, which should not reach the node's disk.
+    state = {"medium": "Memory"} if wanted.private_key_secret else {}
     pod: dict[str, Any] = {
         "hostNetwork": True,
         "dnsPolicy": "ClusterFirstWithHostNet",
@@ -22,7 +24,7 @@ def agent_manifests(name: str, settings: Settings, consul: ConsulConnection) -> 
         "enableServiceLinks": False,
         "nodeSelector": {"kubernetes.io/os": "linux"} | wanted.node_selector,
         "containers": [_container(name, settings.kv_prefix, wanted, consul, list(volumes))],
-        "volumes": [{"name": "state", "emptyDir": {}}, *({"name": each} | volumes[each] for each in volumes)],
+        "volumes": [{"name": "state", "emptyDir": state}, *({"name": each} | volumes[each] for each in volumes)],
     }
     if wanted.tolerations:
         pod["tolerations"] = [each.model_dump(by_alias=True, exclude_none=True) for each in wanted.tolerations]
@@ -78,6 +80,10 @@ def _command(name: str, kv_prefix: str, wanted: InCluster) -> list[str]:
     command += ["--listen", f"0.0.0.0:{wanted.status_port}"]
     if wanted.certificates_secret:
         command += ["--certificates", f"{_MOUNTS}/certificates"]
+    if wanted.private_key_secret:
+        command += ["--private-key", f"{_MOUNTS}/private-keys"]
+    if wanted.access_log:
+        command += ["--access-log", "-"]
     if wanted.templates_config_map:
         command += ["--templates", f"{_MOUNTS}/templates"]
     if wanted.interface:
@@ -120,6 +126,8 @@ def _volumes(wanted: InCluster) -> dict[str, dict[str, Any]]:
         volumes["certificates"] = {
             "secret": {"secretName": wanted.certificates_secret, "defaultMode": 0o400, "optional": True}
         }
+    if wanted.private_key_secret:
+        volumes["private-keys"] = {"secret": {"secretName": wanted.private_key_secret, "defaultMode": 0o400}}
     if wanted.templates_config_map:
         volumes["templates"] = {"configMap": {"name": wanted.templates_config_map}}
     return volumes

@@ -1,0 +1,170 @@
+"""Chooses each TLS host's certificate: its Secret's, else that host's last good one, else one from the folder."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import NamedTuple
+
+from exporter.agent.certificate_folder import CertificateFolder, FolderCertificate
+from exporter.agent.certificate_list import ListedCertificate, fits_a_line, folder_lines, secret_lines, wildcard_of
+from exporter.agent.live import LiveCertificate
+from exporter.agent.secret_files import SecretFiles
+from exporter.agent.unsealing import Keyring, Unsealed
+from exporter.targets.haproxy.certificates import Certificates
+from exporter.targets.haproxy.reader import ClusterRoute
+from exporter.targets.haproxy.rendering import Rendered
+
+
+class SecretInUse(NamedTuple):
+    namespace: str
+    name: str
+    digest: str
+
+
+@dataclass(frozen=True)
+class TlsChoice:
+    listed: list[ListedCertificate] = field(default_factory=list)
+    hosts: list[LiveCertificate] = field(default_factory=list)
+    secrets: dict[str, SecretInUse] = field(default_factory=dict)  # by host
+    notes: list[str] = field(default_factory=list)
+
+    def hosts_at(self, now: datetime) -> list[LiveCertificate]:
+        """A certificate expires without any change to the routes."""
+        return [
+            replace(each, problem=f"has a certificate that expired on {each.expires:%Y-%m-%d} ({each.certificate})")
+            if each.expires and each.expires <= now
+            else each
+            for each in self.hosts
+        ]
+
+
+class TlsChooser:
+    def __init__(
+        self, certificates: Path | None, keyring: Keyring, folder: Path, in_use: Mapping[str, SecretInUse]
+    ) -> None:
+        self._folder, self._keyring, self._files = CertificateFolder(certificates), keyring, SecretFiles(folder)
+        self._pairs = {each.digest: pair for each in set(in_use.values()) if (pair := self._files.read(each.digest))}
+        self._refused: dict[str, str] = {}  # why HAProxy will not load a certificate, by its digest
+        self.served = TlsChoice(secrets=dict(in_use))
+
+    def warnings(self) -> list[str]:
+        hosts = self.served.hosts_at(datetime.now(UTC))
+        return [*self.served.notes, *filter(None, [self._keyring.problem, *(each.warning for each in hosts)])]
+
+    def look(self) -> bool:
+        """Whether the certificate folder or the private keys have changed."""
+        return any([self._folder.look(), self._keyring.reload()])
+
+    def for_rendering(self, choice: TlsChoice) -> Certificates:
+        """The renderer needs to know only whether there is a certificate, and a default one."""
+        found = self._folder.found
+        return found if found.names or not choice.secrets else replace(found, names=("secrets",))
+
+    def for_checking(self, choice: TlsChoice) -> Certificates:
+        return replace(self._folder.found, names=tuple(each.line.split()[0] for each in choice.listed))
+
+    def set_aside(self, name: str, why: str) -> None:
+        if name in self._folder.found.names:
+            self._folder.found = self._folder.found.without(name, why)
+        else:
+            self._refused[Path(name).name.partition("-")[0]] = why
+
+    def commit(self, choice: TlsChoice) -> None:
+        self.served = choice
+        self._pairs = {each.digest: self._pairs[each.digest] for each in choice.secrets.values()}
+
+    def tidy(self) -> None:
+        """For when the files on disk name only what is served."""
+        self._files.keep_only([each.path for each in self.served.listed if not each.files])
+
+    def choose(self, rendered: Rendered) -> TlsChoice:
+        sources = dict.fromkeys(source for each in rendered.tls_hosts.values() for source in each)
+        opened = self._keyring.open_all([each.sealed for source in sources for each in source.route.certificates])
+        notes: list[str] = []
+        secrets = {
+            host: secret
+            for host, sources in rendered.tls_hosts.items()
+            if (secret := self._secret_for(host, sources, opened, notes))
+        }
+        folder = self._folder.usable
+        excluded = _excluded(rendered, secrets, folder)
+        for host in [host for host, names in excluded.items() if not fits_a_line(names)]:
+            notes.append(f"the Secret for {host} is not used: too many other hosts lie under it; list its own hosts")
+            del secrets[host], excluded[host]
+        pairs = {host: self._pairs[each.digest] for host, each in secrets.items()}
+        listed = folder_lines(folder, self._folder.found.has_default, pairs, excluded)
+        listed += secret_lines(pairs, excluded, self._files.link)
+        hosts = list(self._describe(rendered, secrets, excluded))
+        return TlsChoice(listed, hosts, secrets, list(dict.fromkeys(notes)))
+
+    def _secret_for(
+        self, host: str, sources: Sequence[ClusterRoute], opened: Mapping[str, Unsealed | str], notes: list[str]
+    ) -> SecretInUse | None:
+        offers = [(s.route.namespace, each) for s in sources for each in s.route.certificates if host in each.hosts]
+        if not offers:
+            return None
+        last = self.served.secrets.get(host)
+        # One namespace's certificates serve a host, and the incumbent keeps it.
+        namespace = last.namespace if last and last.namespace in dict(offers) else offers[0][0]
+        own = [each for offered_by, each in offers if offered_by == namespace]
+        problems = []
+        for each in sorted(own, key=lambda each: each.expires, reverse=True):
+            if isinstance(pair := self._usable(opened[each.sealed]), Unsealed):
+                last = SecretInUse(namespace, each.secret, pair.digest)
+                break
+            problems.append(f"Secret {namespace}/{each.secret} cannot be served: {pair}")
+        if last and (last.namespace != namespace or last.digest not in self._pairs or last.digest in self._refused):
+            last = None
+        notes += [f"{each}{'; the last good certificate stays' if last else ''}" for each in problems]
+        return last
+
+    def _usable(self, pair: Unsealed | str) -> Unsealed | str:
+        if isinstance(pair, str):
+            return pair
+        if pair.digest in self._refused:
+            return self._refused[pair.digest]
+        try:
+            self._files.store(pair)
+        except OSError as error:
+            return f"its file cannot be written ({error.strerror})"
+        self._pairs[pair.digest] = pair
+        return pair
+
+    def _describe(
+        self, rendered: Rendered, secrets: Mapping[str, SecretInUse], excluded: Mapping[str, set[str]]
+    ) -> Iterator[LiveCertificate]:
+        usable = self._folder.usable
+        by_name = {host: each for each in reversed(usable) for host in each.hosts}
+        default = usable[0] if self._folder.found.has_default else None
+        for host, sources in sorted(rendered.tls_hosts.items()):
+            objects, wildcard = list(dict.fromkeys(each.route.object for each in sources)), wildcard_of(host)
+            if secret := secrets.get(host) or (None if host in excluded.get(wildcard, ()) else secrets.get(wildcard)):
+                label, expires = f"Secret {secret.namespace}/{secret.name}", self._pairs[secret.digest].expires
+                yield LiveCertificate(host, objects, label, expires, None)
+            elif file := by_name.get(host) or by_name.get(wildcard):
+                yield LiveCertificate(host, objects, file.name, file.expires, None)
+            elif default:
+                problem = f"has no certificate of its own, and gets {default.name}"
+                yield LiveCertificate(host, objects, default.name, default.expires, problem)
+            else:
+                yield LiveCertificate(host, objects, None, None, "has no certificate, so handshakes fail")
+
+
+def _excluded(
+    rendered: Rendered, secrets: Mapping[str, SecretInUse], folder: Sequence[FolderCertificate]
+) -> dict[str, set[str]]:
+    """Under each wildcard that a Secret serves: other namespaces' hosts, and those with a certificate of their own."""
+    excluded: dict[str, set[str]] = {host: set() for host in secrets if host.startswith("*")}
+    if not excluded:
+        return {}
+    routes = (source.route for source in {each.source for each in rendered.backends})
+    hosts: list[tuple[str | None, str | None]] = [
+        (rule.host, route.namespace) for route in routes for listener in route.listeners for rule in listener.rules
+    ]
+    hosts += [(host, None) for host in (*secrets, *(host for each in folder for host in each.hosts))]
+    for host, namespace in hosts:
+        wildcard = wildcard_of(host or "")
+        if host and host != wildcard and wildcard in excluded and namespace != secrets[wildcard].namespace:
+            excluded[wildcard].add(host)
+    return excluded

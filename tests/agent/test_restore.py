@@ -1,0 +1,102 @@
+"""Consul goes back to a snapshot, and the agent's disk fills."""
+
+import contextlib
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from exporter.agent.rewind import History, Rewind
+from exporter.consul.client import KeyValue
+from exporter.consul.follower import Reading
+from tests.agent.routes import ingress_route, metric, on_pods
+from tests.rig.balancer import NODE, route, route_key, tcp
+from tests.rig.servers import eventually, fetch, throughout
+from tests.sandbox import BIN, ConsulServer, free_port
+
+
+def reading(index, **written_at):
+    return Reading({key: KeyValue(key, b"", 0, at, None) for key, at in written_at.items()}, index)
+
+
+@pytest.mark.parametrize(
+    ("now", "went_back", "outdated"),
+    [
+        (reading(10, config=1, web=10), False, ["new", "web"]),  # restored while the agent was stopped
+        (reading(99, config=1, web=10, other=99), False, ["new", "web"]),  # and written to since
+        (reading(20, config=1, web=20), True, ["new"]),
+        (reading(20, config=1, web=20), False, []),  # a deletion that Consul has since forgotten
+        (reading(7, config=5, web=7), True, []),  # another Consul
+        (reading(31, config=1, web=31, new=30), False, []),
+    ],
+)
+def test_which_keys_a_first_reading_shows_to_be_outdated(now, went_back, outdated):
+    rewind = Rewind(History({"config": 1, "web": 20, "new": 30}, 30), grace=600)
+    rewind.see(now, went_back, 1000)
+    assert rewind.history.outdated == outdated
+    rewind.see(now, False, 1600)
+    assert rewind.history.outdated == []
+
+
+def test_after_a_restore_the_newer_routes_stay_until_the_stack_has_run(live):
+    gone, pay, port = live.app("gone"), live.app("pay"), free_port()
+    with ConsulServer(live.folder / "own") as live.consul:
+
+        def snapshot(action):
+            command = [BIN / "consul", "snapshot", action, f"-http-addr={live.consul.address}", live.folder / "saved"]
+            subprocess.run(command, check=True, capture_output=True)
+
+        def answering():
+            return fetch(("127.0.0.1", port)).name
+
+        live.publish(live.cluster(), route("gone", gone.port, listener=tcp(port)))
+        snapshot("save")
+        agent = live.agent().ready()
+        live.consul.delete(route_key("gone"))
+        live.publish(newer := route("pay", pay.port, listener=tcp(port)))
+        live.until(lambda: answering() == "pay")
+
+        snapshot("restore")
+        eventually(lambda: agent.warned("Consul went back"), 60)
+        assert metric(agent, "outdated_keys") == 2
+        throughout(lambda: answering() == "pay", 3.5)
+        agent.stop()
+        agent = live.agent().ready()
+        live.publish(route("later", gone.port))
+        live.until(lambda: live.get("later.test").status == 200)
+        assert (answering(), agent.warned("Consul went back")) == ("pay", True)
+
+        live.publish(newer)
+        live.consul.delete(route_key("gone"))
+        eventually(lambda: agent.status()["warnings"] == [])
+        assert answering() == "pay"
+
+
+@pytest.mark.root
+def test_on_a_full_disk_haproxy_starts_again_and_takes_what_it_can_at_run_time(live):
+    disk, backend = live.folder / "disk", on_pods("shop/web", live.app("web").port, [NODE])
+    disk.mkdir()
+    live.publish(live.cluster(), ingress_route("shop/web", backend, "web.test"))
+    # The mount is the agent's alone, and ends with it.
+    mounted = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=1m none "$0" && exec "$@"', disk]
+    agent = live.agent("--access-log", disk / "access.log", name="disk", wrapper=mounted).ready()
+    inside = Path(f"/proc/{agent.process.pid}/root{disk}")
+    eventually((inside / "state.json").exists)
+    with contextlib.suppress(OSError), (inside / "filler").open("wb", buffering=0) as filler:
+        for _ in range(300):
+            filler.write(bytes(4096))
+
+    live.publish(ingress_route("shop/web", backend, "moved.test"))
+    eventually(lambda: live.get("moved.test").status == 200 and "No space left" in agent.status()["update"])
+    eventually(lambda: agent.warned("lines of the access log are dropped"))
+    [first] = agent.children("haproxy")
+    os.kill(first, signal.SIGKILL)
+    eventually(lambda: agent.children("haproxy") not in ([], [first]) and live.get("moved.test").status == 200)
+    assert live.get().status == 404
+
+    (inside / "filler").unlink()
+    agent.process.send_signal(signal.SIGHUP)
+    eventually(lambda: agent.status()["update"] == "ok")
+    assert "moved.test" in (inside / "current/paths.map").read_text()
