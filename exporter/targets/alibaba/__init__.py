@@ -1,0 +1,1 @@
+"""Alibaba Cloud's Network Load Balancer."""

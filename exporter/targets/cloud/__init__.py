@@ -1,0 +1,1 @@
+"""What the cloud and appliance targets share."""

@@ -1,0 +1,1 @@
+"""F5 BIG-IP, through AS3."""

@@ -1,0 +1,1 @@
+"""Google Compute Engine's external Application Load Balancer."""
