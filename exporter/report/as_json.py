@@ -8,6 +8,8 @@ from exporter.plan.result import Change
 from exporter.report.attribution import own_plan, pending_changes
 from exporter.report.effects import traffic_effects
 from exporter.report.summary import verdict_line
+from exporter.targets.building import build_targets
+from exporter.targets.resource_list import target_resources
 
 
 def plan_json(run: Run) -> dict[str, Any]:
@@ -51,6 +53,11 @@ def plan_json(run: Run) -> dict[str, Any]:
             "different": dict(plan.takeover.different),
             "leftovers": list(plan.leftovers),
         },
+        "resources": [
+            {"type": each.type, "name": each.name, "balancer": each.balancer}
+            for each in target_resources(build_targets(plan, run.config))
+        ],
+        "sizes": {name: dict(review.size) for name, review in plan.reviews.items()},
         "outputs": stack_outputs(plan, run.config.datacenter),
     }
 

@@ -56,6 +56,7 @@ def report_lines(run: Run, most: int | None = None) -> Iterator[Line]:
         yield from ((line, "" if verdict.approved else "bold red") for line in verdict.describe(most).split("\n"))
     if plan.findings or plan.verdicts:
         yield "", ""
+    yield from ((f"Size of balancer {name}: {it.summary}.", "") for name, it in plan.reviews.items() if it.summary)
     yield f"Plan for {plan.settings.cluster_id}: {verdict_line(run)}.", "bold"
 
 

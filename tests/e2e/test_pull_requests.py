@@ -8,6 +8,9 @@ import yaml
 from exporter.model.fields import UNASSIGNED_TEXT
 from tests.builders import PREFIX, ingress, key_of, load_balancer, service
 from tests.e2e.helpers import EDGE, NODES, plan, planned_changes, previewed_changes
+from tests.sandbox import ROOT
+
+WORKFLOW_FLAGS = ("--refresh=false", "--diff", "--suppress-outputs", "--suppress-progress")
 
 
 def write(path, *objects):
@@ -139,3 +142,31 @@ def test_a_hold_fails_a_pull_request_only_if_it_adds_to_it(project, kube):
     assert "Held:" in stack.cli(*overlay).stdout
     removal = ("--overlay-base", write(project.dir / "base.yaml", services[4]))
     assert stack.cli(*overlay, *removal, check=False).returncode == 1
+
+
+def test_the_preview_of_a_one_path_change_is_short_and_a_strict_one_fails_on_a_new_error(project, kube, consul):
+    def front(path, backend="web"):
+        return ingress("shop/front", ("shop.test", path, backend), ("shop.test", "/", "web"))
+
+    kube.apply(*NODES, service("shop/web", 30080), front("/old"), *(service(f"blog/s{n}", 30000 + n) for n in range(9)))
+    stack = project.stack("prod", {"clusterId": "prod"} | EDGE)
+    stack.up()
+    template = "".join(each.read_text() for each in (ROOT / "exporter/scaffold/templates").rglob("*") if each.is_file())
+    assert all(flag in template for flag in WORKFLOW_FLAGS)
+
+    def preview(proposed):
+        env = {"EXPORTER_OVERLAY": write(project.dir / "head.yaml", proposed), "EXPORTER_STRICT": "true"}
+        return stack.preview(*WORKFLOW_FLAGS, env=env, check=False)
+
+    good = preview(front("/new"))
+    assert good.returncode == 0
+    # Only the sandbox takes its plugins from PATH.
+    assert len([line for line in good.output.splitlines() if "from $PATH" not in line]) < 60, good.output
+    for words in ("shop.test/old: backend web.80 -> (none)", "New host shop.test/new on edge", "prod: 1 to update"):
+        assert words in good.output
+    assert "refresh" not in good.output
+
+    bad = preview(front("/old", "wbe"))
+    assert bad.returncode != 0
+    assert "error: Ingress/shop/front (head.yaml:1): the backend Service 'shop/wbe' does not exist" in bad.output
+    assert "Traceback" not in bad.output
