@@ -1,6 +1,8 @@
 """Runs the Pulumi CLI under supervision, and turns its failures into one line each."""
 
 import contextlib
+import json
+import logging
 import os
 import re
 import shutil
@@ -8,20 +10,30 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
 from exporter.errors import ExporterError
+from exporter.sync.torn_files import remove_torn_files
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 BEAT_SECONDS = 0.2
 MOST_ERRORS = 5
 _LAUNCHER = Path(__file__).with_name("launcher.py")
 _LOCK = re.compile(r"created by (.*)@(\S+) \(pid (\d+)\) at (\S+)")
+_TORN_FILES = {
+    "failed to load checkpoint: EOF": "an empty *.attrs file in the backend's .pulumi/stacks; delete it",
+    "unexpected end of JSON input": (
+        "an empty file in the backend's .pulumi/locks; free some space, then delete it or run `pulumi cancel`"
+    ),
+}
 _REMEDIES = {
-    "failed to load checkpoint: EOF": "a killed run left an empty *.attrs file in the backend's .pulumi; delete it",
     "passphrase must be set": "Pulumi needs the stack's passphrase; set PULUMI_CONFIG_PASSPHRASE or its _FILE",
     "incorrect passphrase": "Pulumi refused the stack's passphrase; correct PULUMI_CONFIG_PASSPHRASE",
     "PULUMI_ACCESS_TOKEN must be set": "Pulumi has no backend; set PULUMI_BACKEND_URL, or run `pulumi login`",
@@ -50,6 +62,10 @@ class StackMissing(ExporterError):
     pass
 
 
+class TornFile(ExporterError):
+    """The backend holds a file that was only half written."""
+
+
 class UpdateFailed(ExporterError):
     pass
 
@@ -60,6 +76,7 @@ class Supervision:
     silence_seconds: float = 0  # how long the engine outlives a frozen supervisor; 0: for ever
     grace_seconds: float = 30  # how long it has to save the state, once its supervisor is gone
     interrupted = False  # set to end the update in good order
+    removes_torn_files = False
     updating = False  # while such a command runs
 
     def starting(self, pid: int) -> None:
@@ -80,6 +97,25 @@ class Engine:
 
     def read(self, *args: str) -> bytes:
         """For commands that take no lock."""
+        return self._past_torn_files(lambda: self._read(*args))
+
+    def write(self, args: Sequence[str], variables: Mapping[str, str] | None = None) -> str:
+        return self._past_torn_files(lambda: self._write(args, variables))
+
+    def _past_torn_files(self, command: Callable[[], T]) -> T:
+        """Pulumi meets such a file before it changes anything, so the command can simply be run again."""
+        try:
+            return command()
+        except TornFile:
+            if not self.supervision.removes_torn_files:
+                raise
+            backend = json.loads(self._read("whoami", "--json"))["url"]
+            if not (removed := remove_torn_files(backend, self.directory, self.stack)):
+                raise
+        log.warning("removed %s, which a full disk or a killed run left empty", ", ".join(map(str, removed)))
+        return command()
+
+    def _read(self, *args: str) -> bytes:
         done = subprocess.run(
             [find_pulumi(), *args, "--non-interactive"],
             cwd=self.directory,
@@ -91,7 +127,7 @@ class Engine:
             raise self._failure(done.returncode, done.stderr.decode(errors="replace"))
         return done.stdout
 
-    def write(self, args: Sequence[str], variables: Mapping[str, str] | None = None) -> str:
+    def _write(self, args: Sequence[str], variables: Mapping[str, str] | None) -> str:
         boss = self.supervision
         launcher = [sys.executable, "-I", "-S", str(_LAUNCHER), str(boss.silence_seconds), str(boss.grace_seconds)]
         # A file, since a plugin that outlived a killed engine would hold a pipe open.
@@ -146,6 +182,9 @@ class Engine:
         if code < 0:
             return ExporterError(f"Pulumi was killed by {signal.Signals(-code).name}; check its memory, and run again")
         errors = errors_in(output)
+        for sign, remedy in _TORN_FILES.items():
+            if "Diagnostics:" not in output and any(sign in each for each in errors):
+                return TornFile(f"a full disk or a killed run left {remedy}")
         for sign, remedy in _REMEDIES.items():
             if any(sign in each for each in errors):
                 return ExporterError(remedy)

@@ -37,6 +37,7 @@ RESIGN_SECONDS = 3
 class Leadership(Supervision):
     silence_seconds = SILENCE_SECONDS
     grace_seconds = GRACE_SECONDS
+    removes_torn_files = True
 
     def __init__(
         self,

@@ -138,7 +138,7 @@ def _choose_update(
     stale: Collection[ResourceId],
 ) -> Work:
     """A full update is the quickest, but it deletes all that is not ours, and would make the keys wait for a cloud."""
-    shares_the_stack = bool(work.foreign) or work.builds or any(each.fingerprint for each in state.resources.values())
+    shares_the_stack = work.foreign or work.builds or any(_is_built(id, planned, state) for id in state.resources)
     refresh = bool(state.root) and not stale
     if (reason := _why_full_is_better(state, work)) and not shares_the_stack:
         return replace(work, full=reason, refresh=refresh)
@@ -147,6 +147,8 @@ def _choose_update(
     # With no target, the update would be a full one, and delete all that the partial program leaves out.
     marker = key_id(marker_key(plan.settings.kv_prefix, plan.settings.cluster_id))
     chosen = _with_related([marker, *work.steps, *stale], planned, state)
+    # The engine updates a default provider by itself, and as a target it would take a user's resources with it.
+    chosen = [id for id in chosen if id == CLUSTER_PROVIDER or id not in stale]
     if reason := _why_targets_fail(chosen, state, work.steps):
         return replace(work, steps={**work.steps, **work.later}, full=reason, refresh=refresh, builds=True, later={})
     refresh = refresh and (work.builds or any(_may_have_drifted(id, state, published) for id in work.steps))

@@ -17,6 +17,7 @@ from exporter.sync.update import run_update
 from exporter.sync.work import MOST_TARGETS, Work, find_work
 from exporter.targets import resource_names as names
 from tests.builders import key_of, node, plan_for, published_by, service
+from tests.sync.helpers import EVERYTHING
 
 URN = "urn:pulumi:prod::fleet::"
 PROVIDER = f"{URN}pulumi:providers:consul::default_1"
@@ -39,14 +40,14 @@ def resources_of(plan):
     return found
 
 
-def work_for(before, after, edit=lambda resources: None, published=None):
+def work_for(before, after, edit=lambda resources: None, published=None, **options):
     old = plan_for(before)
     resources = resources_of(old)
     edit(resources)
     typed = [each | {"type": each["urn"].split("::")[2]} for each in resources]
     published = published or published_by(old)
     state = parse_state({"deployment": {"resources": typed}})
-    return find_work(plan_for(after, published), CONFIG, published, state, Observed())
+    return find_work(plan_for(after, published), CONFIG, published, state, Observed(), **options)
 
 
 def steps(work):
@@ -96,6 +97,23 @@ def test_another_programs_resources_are_never_targets():
     provider = {"urn": f"{URN}pulumi:providers:aws::default"}
     work = work_for(cluster(1), cluster(2), lambda resources: resources.extend([provider, bucket]))
     assert {address.type for address in work.targets} == {names.KEYS_TYPE} and work.foreign == (bucket["urn"],)
+
+
+def test_a_new_provider_never_takes_a_full_update_that_would_leave_out_the_released_agent():
+    balancers = {"edge": EVERYTHING["balancers"]["edge"]}
+    plan = plan_for(cluster(1), balancers=balancers)
+    agent = ResourceId(names.DAEMON_SET_TYPE, "agent/kube-system/service-exporter-agent-edge")
+    provider = f"{URN}{names.PROVIDER_TYPE}::cluster"
+    resources = [*resources_of(plan), {"urn": provider}, {"urn": URN + "::".join(agent), "provider": f"{provider}::id"}]
+    state = parse_state({"deployment": {"resources": [e | {"type": e["urn"].split("::")[2]} for e in resources]}})
+    work = find_work(plan, CONFIG, published_by(plan), state, Observed())
+    assert not work.full and {agent, names.CLUSTER_PROVIDER} <= work.targets.keys()
+
+
+def test_a_value_that_is_written_through_waits_for_another_reason_to_update():
+    changed = cluster(2, **{"load-balancer-dns-name": "a.example"})
+    assert not work_for(cluster(2), changed, leave_values=True)
+    assert set(work_for(cluster(1), changed, leave_values=True).steps.values()) == {"create", "update"}
 
 
 def test_a_full_update_that_would_delete_them_is_refused():
