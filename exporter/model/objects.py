@@ -8,7 +8,6 @@ from typing import ClassVar
 
 INGRESS_VERSION = "networking.k8s.io/v1"
 FIELD_MANAGER = "service-exporter"
-WRITE_BACK_MANAGER = "service-exporter-write-back"
 _UNDATED = datetime.max.replace(tzinfo=UTC)
 
 
@@ -142,7 +141,6 @@ class ConfigMap(Namespaced):
     data: Mapping[str, str]
     unwritable: str  # why the API server would refuse our keys, if it would
     patched: bool  # we have written to it
-    patched_by_plugin: bool = False  # by pulumi-kubernetes, as in the first release
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 
 from exporter.model import annotations
 from exporter.model.balancer_keys import parse_key
 from exporter.model.findings import Broken
-from exporter.model.objects import Snapshot
+from exporter.model.objects import Namespaced, Snapshot
 from exporter.model.published import Published
 from exporter.model.routes import Route, UnreadableDocument, decode
 from exporter.model.settings import Balancer, Settings
@@ -15,7 +16,9 @@ from exporter.sources.backends import backend_mode
 from exporter.sources.certificates import takes_certificates
 from exporter.sources.draft import is_secret_name
 from exporter.sources.ingress import parse_default_backend
-from exporter.sources.registry import SOURCES, choose, claimable
+from exporter.sources.registry import SOURCES, choose, claimable_in_any_order
+
+_CACHED_ROUTES = 8192  # `watch` asks after every edit
 
 
 @dataclass(frozen=True)
@@ -41,9 +44,10 @@ def wanted_secrets(settings: Settings, snapshot: Snapshot) -> frozenset[str]:
     takers = {name for name, balancer in settings.balancers.items() if takes_certificates(balancer)}
     return frozenset(
         f"{target.namespace}/{entry.secret}"
-        for target in (claimable(settings, snapshot) if takers else ())
+        for target, name in (_claimed(settings, snapshot) if takers else ())
+        if name in takers and settings.balancers[name].admits(target.namespace)
         for entry in SOURCES[target.kind].tls_entries(target)
-        if is_secret_name(entry.secret) and choose(target, settings).balancer in takers
+        if is_secret_name(entry.secret)
     )
 
 
@@ -74,13 +78,17 @@ def _backend_services(settings: Settings, snapshot: Snapshot) -> Iterator[tuple[
         if balancer.default_backend:
             namespace, backend = parse_default_backend(balancer.default_backend)
             yield f"{namespace}/{backend.service}", balancer, True
-    for target in claimable(settings, snapshot):
-        if not (name := choose(target, settings).balancer):
-            continue
+    for target, name in _claimed(settings, snapshot):
         source = SOURCES[target.kind]
         with suppress(Broken):
             for service in source.services(target, settings):
                 yield service, settings.balancers[name], source.checks_by_probe
+
+
+def _claimed(settings: Settings, snapshot: Snapshot) -> Iterator[tuple[Namespaced, str]]:
+    for target in claimable_in_any_order(settings, snapshot):
+        if name := choose(target, settings).balancer:
+            yield target, name
 
 
 def _published_pod_backends(settings: Settings, published: Published) -> Iterator[str]:
@@ -88,5 +96,12 @@ def _published_pod_backends(settings: Settings, published: Published) -> Iterato
     for key, entry in published.entries.items():
         place = parse_key(settings.kv_prefix, key) if '"pods"' in entry.value else None
         if place and place.cluster == settings.cluster_id:
-            with suppress(UnreadableDocument):
-                yield from (each.service for each in decode(Route, entry.value).backends.values() if each.pods)
+            yield from _pod_services(entry.value)
+
+
+@lru_cache(maxsize=_CACHED_ROUTES)
+def _pod_services(route: str) -> tuple[str, ...]:
+    try:
+        return tuple(each.service for each in decode(Route, route).backends.values() if each.pods)
+    except UnreadableDocument:
+        return ()

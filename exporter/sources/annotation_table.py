@@ -85,7 +85,7 @@ ROWS = (
         f"check logins and client certificates in the application, or {_GATEWAY}"),
     Row(_CLOSES, (),
         "*allowlist* *allow-list* *whitelist* *white-list* *denylist* *deny-* *blacklist* *blocklist* *source-range* "
-        "*cidrs* acl* *-acl* *.acl* *security-group* *allowed-* *allow-rules* *firewall* *access-control*",
+        "*cidrs* acl* *-acl* *.acl* *security-group* *allowed?* *allow-rules* *firewall* *access-control*",
         "list the clients in service-exporter/allowlist-source-range or service-exporter/denylist-source-range on an "
         "Ingress, or in spec.loadBalancerSourceRanges on a Service"),
     Row(_CLOSES, (),

@@ -26,13 +26,16 @@ for _built_in in (ServiceSource(), IngressSource(), ConfigMapSource()):
 
 def claimable(settings: Settings, snapshot: Snapshot) -> Iterator[Namespaced]:
     """The objects that a balancer might claim, the oldest first."""
-    found = [
+    return iter(sorted(claimable_in_any_order(settings, snapshot), key=lambda each: each.seniority))
+
+
+def claimable_in_any_order(settings: Settings, snapshot: Snapshot) -> list[Namespaced]:
+    return [
         each
         for each in (snapshot.objects if settings.balancers else ())
         if isinstance(each, Namespaced) and each.kind in SOURCES and settings.covers(each.namespace)
         if not SOURCES[each.kind].ignores(each, settings)
     ]
-    return iter(sorted(found, key=lambda each: each.seniority))
 
 
 def choose(target: Namespaced, settings: Settings) -> Choice:
