@@ -64,8 +64,8 @@ ROWS = (
     Row(_PASSES, ("MetalLB", "kube-vip"), "ip-allocated-from-pool viphost hwaddr requestedip active-endpoint* ignore",
         "it is that controller's own record, or turns it off"),
     Row(_PASSES, ("unprefixed", *_CLOUDS),
-        "backends *forwarding-rule* *target-proxy url-map ssl-cert static-ip neg-status backend-service healthcheck* "
-        "firewall-rule firewall-rule-* instance-groups target-pool load-balancer-id",
+        "backends *forwarding-rule *target-proxy url-map ssl-cert static-ip neg-status backend-service healthcheck "
+        "firewall-rule firewall-rule-for-hc instance-groups target-pool load-balancer-id",
         "it is a cloud controller's own record"),
     Row(_PASSES, ("other clouds",), "topology-*", "it is for kube-proxy"),
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from exporter.model import annotations
+from exporter.model.fields import normal_path
 from exporter.model.findings import Broken, quoted
 from exporter.model.objects import Ingress, IngressBackend, IngressPath
 from exporter.model.routes import Match, Rule
@@ -38,11 +39,12 @@ def ingress_rules(ingress: Ingress, access: Access, maker: BackendMaker) -> list
             maker.findings.error(ingress.owner, read.refusal)
             refused.append(blocked_rule(rule))
             continue
-        written, earlier = found.setdefault((rule.host, rule.path, rule.match), (path.path, rule))
+        spelt = normal_path(path.path)
+        written, earlier = found.setdefault(_place(rule), (spelt, rule))
         # The prefixes /a and /a/ match alike, and the API gives the longer one precedence.
-        if len(path.path) > len(written):
-            found[rule.host, rule.path, rule.match] = (path.path, rule)
-        elif path.path == written and earlier != rule:
+        if len(spelt) > len(written):
+            found[_place(rule)] = (spelt, rule)
+        elif spelt == written and earlier != rule:
             maker.findings.warn(
                 ingress.owner,
                 f"the path {quoted(path.host + path.path)} is listed twice, and the first is used; remove one",
@@ -50,12 +52,16 @@ def ingress_rules(ingress: Ingress, access: Access, maker: BackendMaker) -> list
     # A refused path must not go to a broader rule's backend. Only a restriction is worth closing the whole host for.
     for rule in refused:
         if rule.path != "/" or not access.is_open or not found:
-            found.setdefault((rule.host, rule.path, rule.match), ("", rule))
+            found.setdefault(_place(rule), ("", rule))
     rules = [rule for _, rule in found.values()]
     if ingress.default_backend:
         hosts = [*dict.fromkeys(checked_host(host, "a rule's host") for host in ingress.hosts), None]
         rules += [Rule(backend=backend_name(ingress.default_backend), host=host, match="default") for host in hosts]
     return rules
+
+
+def _place(rule: Rule) -> tuple[str | None, str, Match]:
+    return rule.host, normal_path(rule.path), rule.match
 
 
 def _reading(ingress: Ingress, path: IngressPath, access: Access) -> Reading:
