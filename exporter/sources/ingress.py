@@ -41,7 +41,7 @@ from exporter.sources.interface import Source, TlsEntry
 INGRESS_CLASS = "kubernetes.io/ingress.class"
 PRE_SHARED = "ingress.gcp.kubernetes.io/pre-shared-cert"
 # A canary has these of its main Ingress, unless it sets them itself.
-_INHERITED = ("backend-protocol", "-timeout", "/use-regex", "/rewrite-target", "/strip-prefix")
+_INHERITED = ("backend-protocol", "-timeout", "/use-regex", "/rewrite-target", "/strip-prefix", "/custom-attrs")
 
 
 class IngressSource(Source[Ingress]):
@@ -86,11 +86,11 @@ def ingress_draft(ingress: Ingress, maker: BackendMaker) -> Draft:
     access = _access(ingress, maker.balancer)
     maker.findings.warn(ingress.owner, *annotations.misspellings(ingress.annotations), *access.warnings)
     maker.findings.error(ingress.owner, *access.refusals)
-    attributes = annotations.custom_attributes(ingress.annotations)
-    maker.findings.warn(ingress.owner, *attribute_warnings(attributes, maker.balancer))
     percent, pre_shared = canary_percent(ingress.annotations), _pre_shared(ingress, maker)
     if percent is not None:
         ingress = _as_canary(ingress, maker)
+    attributes = annotations.custom_attributes(ingress.annotations)
+    maker.findings.warn(ingress.owner, *attribute_warnings(attributes, maker.balancer))
     rules = ingress_rules(ingress, access, maker)
     is_solver = _solver_test(rules)
     if percent is not None:

@@ -1,0 +1,70 @@
+"""From manifests, through the command `render`, to a real HAProxy that runs the tree's files as they are."""
+
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.cli.conftest import run  # noqa: F401
+from tests.rig.servers import eventually, fetch, write_certificate
+from tests.sandbox import free_port
+from tests.sandbox.processes import Child
+
+CASES = Path(__file__).parent / "cases"
+
+
+class Site:
+    def __init__(self, rig, run):  # noqa: F811
+        self.rig, self._run, self._haproxy = rig, run, None
+        # The cases have fixed node ports, so each test has a node address of its own.
+        self.network = "127.{}.{}".format(*divmod(free_port(), 256))
+        self.node = f"{self.network}.1"
+        self.tree, self.certificates = rig.folder / "tree", rig.folder / "certificates"
+        self.certificates.mkdir()
+
+    def case(self, name):
+        return list(yaml.safe_load_all((CASES / f"{name}.yaml").read_text().replace("127.13.1.1", self.node)))
+
+    def apps(self, **node_ports):
+        return [self.rig.app(name, self.node, port) for name, port in node_ports.items()]
+
+    def certificate(self, host):
+        return write_certificate(host, self.certificates / f"{host}.pem")
+
+    def render(self, objects, pool=(), **balancer):
+        """Returns the findings, as the command prints them."""
+        (self.rig.folder / "cluster.yaml").write_text(yaml.safe_dump_all(objects))
+        edge = {"address": self.rig.http[0], "httpPort": self.rig.http[1], "httpsPort": self.rig.https[1]}
+        settings = {"clusterId": "prod", "balancers": {"edge": edge | {"default": True} | balancer}}
+        settings["pools"] = {"edge": list(pool)}
+        result = self._run(
+            *("render", "--offline", "--manifests", "cluster.yaml", "--out", self.tree),
+            *("--certificates", self.certificates),
+            *(f"--set={name}={json.dumps(value)}" for name, value in settings.items()),
+        )
+        assert result.returncode == 0, result.output
+        return result.stderr
+
+    def serve(self, objects, **settings):
+        findings = self.render(objects, **settings)
+        if self._haproxy:
+            self._haproxy.end()
+        self._haproxy = Child(["haproxy", "-db", "-f", self.tree / "balancers/edge/haproxy.cfg"], cwd="/")
+        self.rig.callback(self._haproxy.end)
+        eventually(lambda: self._haproxy.poll() is not None or fetch(self.rig.http, "probe.invalid").status)
+        assert self._haproxy.poll() is None
+        return findings
+
+    def get(self, host, path="/", **options):
+        return self.rig.get(host, path, **options)
+
+    def answer(self, host, path="/", **options):
+        """The name of the application that answers, or else the status."""
+        found = self.get(host, path, **options)
+        return found.name or found.status
+
+
+@pytest.fixture
+def site(rig, run):  # noqa: F811
+    return Site(rig, run)
