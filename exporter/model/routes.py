@@ -35,6 +35,7 @@ from exporter.model.fields import (
     UrlPath,
     Zone,
 )
+from exporter.model.route_versions import first_version_form, route_version
 
 VERSION = 1  # of every document's outer form. `route_version` gives the version that a route needs.
 LATEST_ROUTE_VERSION = 2
@@ -224,45 +225,6 @@ class BalancerConfig(Document):
         return listener.address or self.address, listener.port or default_port
 
 
-Feature = Literal[
-    "tcp", "udp", "http", "https", "source-ranges", "denied-ranges", "blocked", "redirect", "passthrough",
-    "strip-prefix", "canary", "certificates", "pre-shared-certificates", "pods", "backend-tls", "backend-http2",
-    "proxy-protocol", "client-affinity", "cookie-affinity", "timeouts",
-]  # fmt: skip
-
-# A route must not be served without these: it would reach clients or paths that its owner did not mean it to.
-RESTRICTING: frozenset[Feature] = frozenset(
-    {"source-ranges", "denied-ranges", "blocked", "redirect", "passthrough", "strip-prefix", "canary"}
-)
-_SECOND_VERSION: frozenset[Feature] = frozenset(
-    {"udp", "denied-ranges", "blocked", "passthrough", "strip-prefix", "canary", "certificates"}
-    | {"pre-shared-certificates", "cookie-affinity", "timeouts"}
-)
-
-
-def features(route: Route) -> frozenset[Feature]:
-    used: list[tuple[Feature, object]] = [
-        ("source-ranges", route.source_ranges),
-        ("denied-ranges", route.denied_ranges),
-        ("certificates", route.certificates),
-        ("pre-shared-certificates", route.pre_shared_certificates),
-    ]
-    for listener in route.listeners:
-        used += [(listener.protocol, True), ("redirect", listener.redirect_hosts)]
-        for rule in listener.rules:
-            used += [("blocked", rule.blocked), ("passthrough", rule.passthrough)]
-            used += [("strip-prefix", rule.strip_prefix), ("canary", rule.canary is not None)]
-    for backend in route.backends.values():
-        used += [("pods", backend.pods), ("backend-tls", backend.tls), ("backend-http2", backend.http2)]
-        used += [("proxy-protocol", backend.proxy_protocol), ("client-affinity", backend.affinity)]
-        used += [("cookie-affinity", backend.cookie), ("timeouts", backend.connect_timeout or backend.read_timeout)]
-    return frozenset(feature for feature, value in used if value)
-
-
-def route_version(route: Route) -> int:
-    return 2 if features(route) & _SECOND_VERSION else 1
-
-
 def restriction(route: Route) -> Hashable:
     """Everything that limits who reaches the route. It is empty for an open route."""
     rules = frozenset(
@@ -278,34 +240,6 @@ def restriction(route: Route) -> Hashable:
 
 def without_servers(backend: Backend) -> Backend:
     return Backend(service=backend.service, service_port=backend.service_port)
-
-
-def first_version_form(route: Route) -> Route:
-    """Whatever version 1 cannot restrict loses its servers and keeps its place, so no broader rule takes over."""
-    listeners = [_first_version_listener(each) for each in route.listeners if each.protocol != "udp"]
-    used = {rule.backend for listener in listeners for rule in listener.rules}
-    rules = (rule for listener in route.listeners for rule in listener.rules)
-    closed = {r.backend for r in rules if route.denied_ranges or r.blocked or r.passthrough or r.strip_prefix}
-    plain = {"connect_timeout": None, "read_timeout": None, "cookie": None}
-    return route.model_copy(
-        update={
-            "listeners": tuple(each for each in listeners if each.rules),
-            "backends": {
-                name: without_servers(backend) if name in closed else backend.model_copy(update=plain)
-                for name, backend in route.backends.items()
-                if name in used
-            },
-            "denied_ranges": (),
-            "certificates": (),
-            "pre_shared_certificates": (),
-        }
-    )
-
-
-def _first_version_listener(listener: Listener) -> Listener:
-    plain = {"blocked": False, "passthrough": False, "strip_prefix": False}
-    rules = tuple(rule.model_copy(update=plain) for rule in listener.rules if rule.canary is None)
-    return listener.model_copy(update={"rules": rules})
 
 
 class UnreadableDocument(ValueError):

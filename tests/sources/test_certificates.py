@@ -90,7 +90,7 @@ def locked_key():
         (issued("*.a.test"), "other names"),
         (issued("a.test", expires=NOW - DAY), "expired on 2029-12-31"),
         (issued("a.test", starts=NOW + DAY), "not valid until"),
-        (issued("a.test", key=rsa.generate_private_key(65537, 1024)), "2,048"),  # noqa: S505
+        (issued("a.test", key=rsa.generate_private_key(65537, 1024)), "2,048"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -3,7 +3,8 @@
 import pytest
 
 from exporter.model.annotations import NGINX, OURS
-from exporter.model.routes import Cookie, route_version
+from exporter.model.route_versions import route_version
+from exporter.model.routes import Cookie
 from tests.builders import NOW, backend, endpoint_slice, ingress, messages, plan_for, service
 from tests.plan.routing import NODES, only_backend, plan_edge, routes
 
