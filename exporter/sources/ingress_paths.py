@@ -81,7 +81,8 @@ def regex_path(path: IngressPath, target: str) -> Reading:
         return kept
     if target == remainder or (exact and target == "/"):
         return stripped
-    if target == "/":
+    # A group that the path does not have stands for nothing.
+    if target == "/" or ("(" not in rest and re.fullmatch(r"/\$[1-9]", target)):
         warning = (
             f"ingress-nginx turns every path under {quoted(kept.path)} into /, and here only the prefix is stripped"
         )

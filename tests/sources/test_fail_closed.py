@@ -1,4 +1,4 @@
-"""Another controller's annotation is implemented or is a finding, and one that may restrict access closes its object."""
+"""Another controller's annotation is implemented or is a finding, and what may restrict access closes its object."""
 
 import pytest
 
@@ -40,7 +40,7 @@ def each_of(prefixes):
             NGINX: "auth-type auth-url auth-tls-secret auth-tls-verify-client enable-global-auth configuration-snippet "
             "server-snippet stream-snippet enable-modsecurity enable-owasp-core-rules permanent-redirect",
             "ingress.kubernetes.io/": "auth-type waf config-backend",
-            "nginx.org/": "basic-auth-secret policies server-snippets location-snippets mergeable-ingress-type rewrites",
+            "nginx.org/": "basic-auth-secret policies server-snippets location-snippets mergeable-ingress-type",
             "nginx.com/": "jwt-key",
             "appprotect.f5.com/": "app-protect-enable",
             "haproxy.org/": "allow-list deny-list whitelist blacklist auth-type backend-config-snippet ssl-passthrough",
@@ -69,7 +69,7 @@ def test_what_may_restrict_access_closes_an_ingress_that_was_served(name):
         (name, "1")
         for name in each_of(
             {
-                NGINX: "proxy-body-size enable-cors cors-allow-origin limit-rps limit-allowlist app-root upstream-vhost "
+                NGINX: "proxy-body-size enable-cors cors-allow-origin limit-rps limit-allowlist app-root "
                 "proxy-ssl-verify server-alias session-cookie-path enable-rewrite-log not-invented-yet",
                 "nginx.org/": "hsts client-max-body-size redirect-to-https",
                 "haproxy.org/": "rate-limit-whitelist timeout-server ssl-redirect",

@@ -148,7 +148,7 @@ def test_the_spellings_of_a_prefix(path, target, expected):
         (r"/img/.*\.png", "", "/img"),
         ("/x(/|$)(.*)", "/public/$2", "/x"),
         ("/x(/|$)(.*)", "/$1", "/x"),
-        ("/x", "/$2", "/x"),
+        ("/x", "/index.html", "/x"),
         ("/(a|b)", "", None),
     ],
 )
@@ -165,13 +165,14 @@ def test_a_refused_path_with_an_allow_list_closes_as_much_as_it_may_have_covered
     plan = planned(
         {"use-regex": "true", "allowlist-source-range": "10.0.0.0/8"},
         ("a.test", "/(a|b)", "web"),
-        ROOT[:1] + ("/c", "web"),
+        ("a.test", "/c", "web"),
     )
     assert {r.path: r.blocked for r in listeners(plan)["http"].rules} == {"/": True, "/c": False}
 
 
-def test_the_target_slash_strips_the_prefix_and_says_how_that_differs():
-    plan = planned({"rewrite-target": "/"}, ("a.test", "/x", "web"))
+@pytest.mark.parametrize("target", ["/", "/$2"])
+def test_a_target_that_drops_the_path_strips_the_prefix_and_says_how_that_differs(target):
+    plan = planned({"rewrite-target": target}, ("a.test", "/x", "web"))
     assert listeners(plan)["http"].rules[0].strip_prefix
     assert "only the prefix is stripped" in messages(plan, "warning")[OWNER]
 
