@@ -68,10 +68,14 @@ def plan_snapshot(
     stack = stack or StackState(config.stack_id)
     inputs = Inputs(config.settings, snapshot, published, datetime.now(UTC), stack, config.datacenter, recently_deleted)
     plan = planner(inputs)
-    while client and (refused := refused_keys(client, plan.entries.keys() - published.entries.keys())):
+    while client and (refused := refused_keys(client, _created(plan))):
         published = replace(published, refused_keys=published.refused_keys | refused)
         if published == inputs.published:
             break
         inputs = replace(inputs, published=published)
         plan = planner(inputs)
     return Run(config, inputs, plan)
+
+
+def _created(plan: Plan) -> list[str]:
+    return [change.key for change in plan.changes if change.action == "create"]

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from exporter.model.features import Feature, Objection
 from exporter.model.findings import Finding
+from exporter.model.objects import KeyPair
 from exporter.model.resources import OutputOf, Resource
 from exporter.model.routes import BalancerConfig, Group, Route
 
@@ -63,6 +64,7 @@ class BalancerPlan:
     routes: tuple[Route, ...]  # sorted by key
     groups: Mapping[str, Group]  # by name
     consul: Callable[[], "ConsulConnection"]  # only `build` may call it
+    key_pairs: Mapping[str, KeyPair] = field(default_factory=dict, repr=False)  # by a certificate's fingerprint
 
     @property
     def balancer(self) -> "Balancer":

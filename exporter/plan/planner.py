@@ -1,16 +1,27 @@
-"""Puts the parts of a plan together, and passes it by the guards."""
+"""Makes a plan, in these phases.
 
-from collections.abc import Iterator, Mapping
+1. Nodes: which of them are listed.
+2. Records: each exported Service's keys, and the catalog.
+3. Routes: each claimed object's route, with its addresses and whatever it wins.
+4. Guards: what a person must approve of the difference from what is published.
+5. Hold: if deletions must wait, they are kept, and the routes are planned again around them.
+6. Review: the findings that take the whole plan to see.
+"""
+
 from dataclasses import dataclass, replace
 from datetime import datetime
 
 from exporter.model.balancer_keys import balancer_prefix, parse_key
-from exporter.model.findings import Finding, Findings
-from exporter.model.keys import belongs_to_cluster, cluster_owner, node_list_key, size_problem
+from exporter.model.findings import Findings
+from exporter.model.keys import cluster_owner, node_list_key, size_problem
+from exporter.model.node_list import NodeList
 from exporter.model.objects import Snapshot
 from exporter.model.published import Entry, Instance, Published, StackState, owned
 from exporter.model.settings import Settings
-from exporter.plan.guards.losses import count_deletions, count_objects, emptied_lists
+from exporter.plan import comparing
+from exporter.plan.guards.deleting import DeletionGuard, kept_instances
+from exporter.plan.guards.first_run import first_run_verdicts
+from exporter.plan.guards.losses import emptied_lists, object_of
 from exporter.plan.guards.marker import Marker, markers
 from exporter.plan.guards.verdicts import Guards, approval_command
 from exporter.plan.records import takeover
@@ -18,10 +29,10 @@ from exporter.plan.records.catalog import plan_catalog
 from exporter.plan.records.exports import plan_exports
 from exporter.plan.records.nodes import plan_node_list, pretending_nodes
 from exporter.plan.result import Change, Plan, Verdict
+from exporter.plan.review import reviewed
 from exporter.plan.routing.balancing import Balancing, plan_balancers
 from exporter.plan.routing.context import Context
-
-_UNKNOWN_OWNER = "flags/"
+from exporter.plan.scope import Scope
 
 
 @dataclass(frozen=True)
@@ -35,71 +46,161 @@ class Inputs:
     recently_deleted: frozenset[int] = frozenset()  # the flags of objects that count towards the deletion guard
 
 
+@dataclass(frozen=True)
+class Decided:
+    """A plan that has yet to be reviewed, and what went into it."""
+
+    plan: Plan
+    context: Context
+    balancing: Balancing
+    before: dict[str, Entry]  # this cluster's published keys, each with its owner
+
+
+@dataclass
+class _Wanted:
+    """What is to be published. The phases up to the hold each add to it."""
+
+    common: dict[str, Entry]  # the keys that have nothing to do with balancers
+    instances: dict[str, Instance]
+    balancing: Balancing
+    withheld: tuple[Change, ...] = ()
+
+    @property
+    def entries(self) -> dict[str, Entry]:
+        return self.common | self.balancing.entries
+
+
 def make_plan(inputs: Inputs) -> Plan:
-    settings, snapshot, published = inputs.settings, inputs.snapshot, inputs.published
-    findings = Findings()
+    decided = decide(inputs, Scope(inputs.snapshot))
+    return reviewed(decided.plan, inputs.snapshot, decided.context, decided.context.foreign_routes)
+
+
+def decide(inputs: Inputs, scope: Scope) -> Decided:
+    """Phases 1 to 5, for the objects of `scope`."""
+    settings, snapshot, published, findings = inputs.settings, inputs.snapshot, inputs.published, Findings()
     guards = Guards(settings, inputs.stack, inputs.datacenter)
-    pretending = pretending_nodes(snapshot.nodes, inputs.now, findings)
-    node_list = plan_node_list(settings, snapshot, pretending, findings)
-    exports = plan_exports(settings, snapshot, published, findings)
-    instances = plan_catalog(settings, exports, node_list.nodes, published, findings)
-    context = Context(settings, snapshot, _after_renaming(guards, published), guards, pretending)
-    balancing = plan_balancers(context)
-
-    before = _published_by_this_cluster(inputs, exports.owners | balancing.owners)
-    last_marker = markers(settings.kv_prefix, published).get(settings.cluster_id, Marker())
+    last_marker = markers(settings.kv_prefix, published).get(settings.cluster_id)
     marker = _marker(inputs, last_marker, findings)
-    common = exports.entries | _node_list_entry(inputs, node_list.value, findings) | marker.entry(settings)
-    entries = common | balancing.entries
-    unclaimed = sorted(before.keys() - entries.keys())
-    in_state = inputs.stack.keys or frozenset()
-    leftovers = [key for key in unclaimed if not before[key].flags and key not in in_state]
-    before = {key: before[key] for key in sorted(before.keys() - set(leftovers))}
 
+    node_list, pretending = _plan_nodes(inputs, scope, findings)
+
+    exports = plan_exports(settings, snapshot, published, findings, scope)
+    instances = plan_catalog(settings, exports, node_list.nodes, published, findings, scope)
+
+    context = Context(settings, snapshot, _after_renaming(guards, published), guards, pretending, inputs.now, scope)
+    common = exports.entries | _node_list_entry(inputs, node_list.value, findings) | marker.entry(settings)
+    wanted = _Wanted(common, instances, plan_balancers(context))
+
+    entries = wanted.entries
+    before = comparing.published_by_this_cluster(settings, published, exports.owners | wanted.balancing.owners)
+    leftovers = _take_leftovers(before, entries, inputs.stack)
     emptied = emptied_lists(settings, before, entries)
-    deletions = count_deletions(settings.cluster_id, (before, published.instances), (entries, instances))
-    baseline = min(len(deletions.published), last_marker.held_of or len(deletions.published))
+    contents = (before, published.instances), (entries, instances)
+    deleting = DeletionGuard(context, wanted.balancing, *contents, last_marker or Marker(), inputs.recently_deleted)
     verdicts = [
         *guards.identity(snapshot, published, entries),
-        *balancing.verdicts,
+        *first_run_verdicts(guards, snapshot, published, entries),
+        *wanted.balancing.verdicts,
         *guards.emptied_lists(emptied),
-        *guards.deletions(deletions, baseline, inputs.recently_deleted),
+        *deleting.verdicts(),
     ]
-    withheld: list[Change] = []
-    if holds := [verdict for verdict in verdicts if verdict.action == "hold" and not verdict.approved]:
-        kept_keys = (before.keys() - entries.keys()) | {key for hold in holds for key in hold.keys if key in emptied}
-        withheld = [change for change in _changes(before, entries) if change.key in kept_keys]
-        # Routes that stay keep their hosts and addresses, so the others are planned again around them.
-        balancing = plan_balancers(context, staying=kept_keys)
-        entries = common | balancing.entries
-        kept_keys |= before.keys() - entries.keys()
-        entries |= {key: replace(before[key], held=True) for key in kept_keys}
-        instances = {**published.instances, **instances}
-        if deletions.losing and baseline < count_objects(settings.cluster_id, entries, instances):
-            entries |= replace(marker, held_of=baseline).entry(settings)
 
-    entries = dict(sorted(entries.items()))
-    orphans = [key for key in before if key not in entries and key not in in_state and inputs.stack.keys is not None]
-    known = inputs.stack.instances
-    lost_instances = [] if known is None else sorted(published.instances.keys() - instances.keys() - known)
-    _report_unclaimed(settings, leftovers, [*orphans, *lost_instances], findings)
+    if holds := [verdict for verdict in verdicts if verdict.action == "hold" and not verdict.approved]:
+        _hold(wanted, holds, deleting, marker, findings)
+
+    plan = _as_plan(inputs, wanted, before, leftovers, verdicts, findings)
+    deleted = {change.key for change in plan.changes if change.action == "delete"} & deleting.losses.values.keys()
+    plan = replace(
+        plan,
+        nodes=node_list.choices,
+        expires=min([*pretending.values(), *wanted.balancing.expiries.values()], default=None),
+        losses=frozenset(object_of(before[key]) for key in deleted),
+    )
+    return Decided(plan, context, wanted.balancing, before)
+
+
+def _plan_nodes(inputs: Inputs, scope: Scope, findings: Findings) -> tuple[NodeList, dict[str, datetime]]:
+    """The list, and until when each node that pretends counts as Ready."""
+
+    def plan() -> tuple[NodeList, dict[str, datetime], Findings]:
+        found = Findings()
+        pretending = pretending_nodes(inputs.snapshot.nodes, inputs.now, found)
+        return plan_node_list(inputs.settings, inputs.snapshot, pretending, found), pretending, found
+
+    node_list, pretending, found = scope.of_nodes("list", plan)
+    findings.found |= found.found
+    return node_list, pretending
+
+
+def _take_leftovers(before: dict[str, Entry], entries: dict[str, Entry], stack: StackState) -> list[str]:
+    """Takes out of `before` the keys that something else wrote and no object claims. They are not ours to delete."""
+    leftovers = [
+        key for key, entry in before.items() if not (entry.flags or key in entries or key in (stack.keys or ()))
+    ]
+    for key in leftovers:
+        del before[key]
+    return leftovers
+
+
+def _hold(wanted: _Wanted, holds: list[Verdict], deleting: DeletionGuard, marker: Marker, findings: Findings) -> None:
+    context, (before, instances) = deleting.context, deleting.before
+    cluster = cluster_owner(context.settings.cluster_id)
+    is_general = any(each.guard != "delete" for each in holds)
+    kept = deleting.keep((deleting.losses if is_general else deleting.waiting or deleting.losses).values)
+    findings.found |= kept.findings.found
+    # Configs and groups stay for the routes that stay, and so does a node list that would become empty.
+    emptied = {key for each in holds if each.guard == "nodes" for key in each.keys}
+    unwanted = {key for key in before.keys() - deleting.after[0].keys() if before[key].owner == cluster}
+    staying = {*kept.entries, *unwanted, *emptied}
+    wanted.withheld = tuple(change for change in comparing.changes(before, deleting.after[0]) if change.key in staying)
+
+    balancing = plan_balancers(replace(context, kept=kept.routes), staying=kept.entries.keys())
+    as_published = {key: replace(before[key], held=True) for key in (*unwanted, *emptied)}
+    entries = as_published | kept.entries | balancing.entries | {key: as_published[key] for key in emptied}
+    wanted.balancing = replace(balancing, entries=entries)
+    wanted.instances |= {
+        name: each
+        for name, each in (instances if emptied else kept_instances(instances, kept.catalog_names)).items()
+        if name not in wanted.instances
+    }
+    given_up = deleting.marker.given_up + len(kept.given_up) if deleting.waiting else 0
+    count = deleting.count((wanted.entries, wanted.instances), balancing) + given_up
+    held_of = deleting.baseline if deleting.losses.losing and deleting.baseline < count else None
+    wanted.common |= replace(marker, held_of=held_of, given_up=given_up).entry(context.settings)
+
+
+def _as_plan(
+    inputs: Inputs,
+    wanted: _Wanted,
+    before: dict[str, Entry],
+    leftovers: list[str],
+    verdicts: list[Verdict],
+    findings: Findings,
+) -> Plan:
+    stack, balancing, published = inputs.stack, wanted.balancing, inputs.published
+    entries = dict(sorted(wanted.entries.items()))
+    orphans = [] if stack.keys is None else [key for key in before if key not in entries and key not in stack.keys]
+    unwanted = published.instances.keys() - wanted.instances.keys()
+    lost_instances = [] if stack.instances is None else sorted(unwanted - stack.instances)
+    comparing.warn_of_unclaimed(inputs.settings, leftovers, [*orphans, *lost_instances], findings)
+    _warn_of_verdicts(inputs.settings, verdicts, balancing, findings)
     return Plan(
-        settings=settings,
+        settings=inputs.settings,
         entries=entries,
-        changes=tuple(_changes({key: before[key] for key in before.keys() - set(orphans)}, entries)),
-        findings=_finish_findings(inputs, findings, balancing, verdicts),
-        verdicts=_with_joint_command(verdicts, balancing, inputs.stack),
-        instances=instances,
-        instance_changes=tuple(_changes(_as_entries(published.instances), _as_entries(instances))),
+        changes=tuple(comparing.changes({key: before[key] for key in before.keys() - set(orphans)}, entries)),
+        findings=tuple(findings.found | balancing.findings.found),
+        verdicts=_with_joint_command(verdicts, balancing, stack),
+        instances=dict(sorted(wanted.instances.items())),
+        instance_changes=tuple(comparing.instance_changes(published.instances, wanted.instances)),
         routes=tuple(balancing.routes),
         statuses=tuple(balancing.statuses),
         write_backs=tuple(balancing.write_backs),
-        nodes=node_list.choices,
+        nodes=(),
         takeover=takeover.compare(before, entries),
         leftovers=tuple(leftovers),
         orphans=tuple(orphans),
-        withheld=tuple(withheld),
-        expires=min(pretending.values(), default=None),
+        withheld=wanted.withheld,
+        expires=None,
     )
 
 
@@ -116,28 +217,19 @@ def _after_renaming(guards: Guards, published: Published) -> Published:
     return replace(published, entries=entries)
 
 
-def _published_by_this_cluster(inputs: Inputs, owners: Mapping[str, str]) -> dict[str, Entry]:
-    """Each key with its owner. The flags tell apart the owners that are gone."""
-    prefix, cluster_id = inputs.settings.kv_prefix, inputs.settings.cluster_id
-    return {
-        key: Entry(
-            entry.value,
-            entry.flags,
-            owners.get(key, f"{_UNKNOWN_OWNER}{entry.flags or key}")
-            if key in owners or key.startswith(f"{prefix}/services/")
-            else cluster_owner(cluster_id),
-        )
-        for key, entry in inputs.published.entries.items()
-        if belongs_to_cluster(prefix, cluster_id, key)
-    }
-
-
-def _marker(inputs: Inputs, last: Marker, findings: Findings) -> Marker:
+def _marker(inputs: Inputs, last: Marker | None, findings: Findings) -> Marker:
     settings, snapshot = inputs.settings, inputs.snapshot
     if snapshot.live and not snapshot.cluster_uid:
         message = "a kubeconfig for the wrong cluster would go unnoticed; grant get on namespace kube-system"
         findings.warn(cluster_owner(settings.cluster_id), message)
-    return Marker(stack=inputs.stack.name or last.stack, cluster_uid=snapshot.cluster_uid, weight=settings.weight)
+    # A marker that was written without `namespaces` stays so, or an upgrade would rewrite it.
+    lists_namespaces = snapshot.cluster_uid and (last is None or last.namespaces)
+    return Marker(
+        stack=inputs.stack.name or (last.stack if last else None),
+        cluster_uid=snapshot.cluster_uid,
+        weight=settings.weight,
+        namespaces=tuple(sorted(settings.namespaces)) if lists_namespaces else (),
+    )
 
 
 def _node_list_entry(inputs: Inputs, value: str, findings: Findings) -> dict[str, Entry]:
@@ -150,49 +242,17 @@ def _node_list_entry(inputs: Inputs, value: str, findings: Findings) -> dict[str
     return {key: owned(value, owner)}
 
 
-def _as_entries(instances: Mapping[str, Instance]) -> dict[str, Entry]:
-    return {each.id: owned(f"{each.address} port {each.port}", each.owner) for each in instances.values()}
-
-
-def _changes(before: Mapping[str, Entry], after: Mapping[str, Entry]) -> Iterator[Change]:
-    for key in sorted(before.keys() | after.keys()):
-        old, new = before.get(key), after.get(key)
-        if old and not new:
-            yield Change("delete", key, "" if old.owner.startswith(_UNKNOWN_OWNER) else old.owner, old.value, None)
-        elif new and old != new:
-            yield Change("update" if old else "create", key, new.owner, old.value if old else None, new.value)
-
-
-def _report_unclaimed(settings: Settings, leftovers: list[str], orphans: list[str], findings: Findings) -> None:
-    for keys, what in (
-        (leftovers, "leftover (written by something else, and claimed by no object)"),
-        (orphans, "orphan (its object is gone, and the stack's state has lost it)"),
-    ):
-        if keys:
-            more = f" and {len(keys) - 5} more" if len(keys) > 5 else ""
-            findings.warn(
-                cluster_owner(settings.cluster_id),
-                f"{what}: {', '.join(keys[:5])}{more}; `service-exporter prune` lists and removes them",
-            )
-
-
-def _finish_findings(
-    inputs: Inputs, findings: Findings, balancing: Balancing, verdicts: list[Verdict]
-) -> tuple[Finding, ...]:
-    owner = cluster_owner(inputs.settings.cluster_id)
-    for unused in set(inputs.settings.approve) - {verdict.digest for verdict in verdicts} - balancing.approvals:
+def _warn_of_verdicts(settings: Settings, verdicts: list[Verdict], balancing: Balancing, findings: Findings) -> None:
+    owner = cluster_owner(settings.cluster_id)
+    for unused in set(settings.approve) - {verdict.digest for verdict in verdicts} - balancing.approvals:
         findings.warn(owner, f"the approval {unused} matches no change; remove it, or it may pass the same one later")
     for verdict in verdicts:
         if verdict.action == "stop-up" and not verdict.approved:
             findings.warn(owner, verdict.reason)
-    sources = inputs.snapshot.sources
-    found = findings.found | balancing.findings.found
-    return tuple(sorted(Finding(f.severity, f.object, f.message, *sources.get(f.object, ("", 0))) for f in found))
 
 
 def _with_joint_command(verdicts: list[Verdict], balancing: Balancing, stack: StackState) -> tuple[Verdict, ...]:
     """A command that approved one guard alone would only trip the next."""
-    command = approval_command(
-        [*(each.digest for each in verdicts if each.digest), *sorted(balancing.approvals)], stack
-    )
+    digests = dict.fromkeys([*(each.digest for each in verdicts if each.digest), *sorted(balancing.approvals)])
+    command = approval_command(list(digests), stack)
     return tuple(replace(verdict, command=command) if verdict.digest else verdict for verdict in verdicts)

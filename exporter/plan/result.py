@@ -8,7 +8,7 @@ from typing import Literal
 
 from exporter.model.findings import Finding
 from exporter.model.node_list import NodeChoice
-from exporter.model.objects import ConfigMap, WithStatus
+from exporter.model.objects import ConfigMap, KeyPair, WithStatus
 from exporter.model.published import Entry, Instance
 from exporter.model.routes import Route
 from exporter.model.settings import Settings
@@ -45,7 +45,7 @@ class Verdict:
         if self.approved:
             return f"Approved ({self.digest}): {self.reason}"
         opening = {"stop": "Stopped", "stop-up": "`pulumi up` stops", "hold": "Held"}[self.action]
-        meanwhile = " Nothing is removed until that is approved." if self.action == "hold" else ""
+        meanwhile = " That waits until it is approved." if self.action == "hold" else ""
         lines = [f"{opening}: {self.reason}{meanwhile}", *(f"  {key}" for key in self.keys[:most_keys])]
         if most_keys is not None and len(self.keys) > most_keys:
             lines.append(f"  and {len(self.keys) - most_keys} more, which `service-exporter plan` lists")
@@ -110,6 +110,9 @@ class Plan:
     withheld: tuple[Change, ...]  # what a hold keeps from happening
     expires: datetime | None  # when the same cluster would give another plan
     reviews: Mapping[str, Review] = field(default_factory=dict)  # by balancer
+    losses: frozenset[int] = frozenset()  # the flags of the objects that its deletions are a loss to
+    # By fingerprint, for the targets that take certificates themselves. No report may print them.
+    key_pairs: Mapping[str, KeyPair] = field(default_factory=dict, repr=False)
 
     @cached_property
     def values(self) -> dict[str, str]:

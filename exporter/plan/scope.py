@@ -16,7 +16,7 @@ Tenant = tuple[str, str]  # a balancer and a namespace
 class Rest:
     """What the objects that are left out add up to. Each of them is published just as it would be planned."""
 
-    objects: int = 0  # as the deletion guard counts them
+    flags: set[int] = field(default_factory=set)  # of those that the deletion guard counts
     groups: Counter[tuple[str, str]] = field(default_factory=Counter)  # by balancer and name: how many routes use it
     leases: Counter[str] = field(default_factory=Counter)  # by address, in any cluster
     addresses: dict[Tenant, Counter[str]] = field(default_factory=dict)

@@ -3,8 +3,9 @@
 import hashlib
 import json
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal
 
 from exporter.model.keys import belongs_to_cluster, leader_key, marker_key, node_list_key
@@ -40,26 +41,32 @@ class Guards:
         command = approval_command([code], self.stack)
         return Verdict(guard, action, reason, tuple(keys), code, command, code in self.settings.approve)
 
-    def deletions(self, deletions: Deletions, total: int, recent: frozenset[int]) -> Iterator[Verdict]:
-        """Counts objects, not keys, so that a Service with many ports is one. `total` is how many were published.
+    def too_many(
+        self, deletions: Deletions, total: int, recent: frozenset[int], also_published: Container[int] = ()
+    ) -> str | None:
+        """How many objects would lose a key, in words, if that needs an approval. `total` is how many were published.
 
         The `recent` objects lost a key shortly before, and count as if they were going now.
         """
         if not deletions.losing:
-            return
+            return None
         earlier = len(recent - deletions.losing)
-        going, total = len(deletions.losing) + earlier, total + len(recent - deletions.published)
+        going = len(deletions.losing) + earlier
+        total = max(1, total + sum(each not in also_published for each in recent - deletions.published))
         limit = self.settings.max_delete_percent
         if going >= total >= 2:
             measure = f"all {going} published objects"
         elif going > FEW_OBJECTS and going * 100 > limit * total:
             measure = f"{going} of {total} published objects ({going / total:.0%}, over maxDeletePercent {limit:g})"
         else:
-            return
-        if earlier:
-            measure += f", counting {earlier} that went shortly before,"
-        reason = f"{len(deletions.values)} keys of {measure} would be deleted."
-        yield self.verdict("delete", "hold", reason, deletions.values, list(deletions.values))
+            return None
+        return f"{measure}, counting {earlier} that went shortly before," if earlier else measure
+
+    def deletions(self, deletions: Deletions, total: int, recent: frozenset[int]) -> Iterator[Verdict]:
+        """For deletions that are all losses, and are all held as they are."""
+        if measure := self.too_many(deletions, total, recent):
+            reason = f"{len(deletions.values)} keys of {measure} would be deleted."
+            yield self.verdict("delete", "hold", reason, deletions.values, list(deletions.values))
 
     def emptied_lists(self, emptied: Mapping[str, str]) -> Iterator[Verdict]:
         """`emptied` holds the published value of each node list or group that would have no node left."""
@@ -108,7 +115,7 @@ class Guards:
         now = {"clusterId": cluster_id, "kvPrefix": prefix, "datacenter": self.datacenter}
         last = {name: self.stack.outputs.get(name, value) for name, value in now.items()}
         last["clusterId"] = self.last_cluster_id(published)
-        strays = sorted(key for key in self.stack.keys or () if not belongs_to_cluster(prefix, cluster_id, key))
+        strays = _strays(prefix, cluster_id, self.stack.keys or frozenset())
         if last != now:
             what = ", ".join(
                 f"{name} was {last[name]!r} and is now {now[name]!r}" for name in now if last[name] != now[name]
@@ -124,6 +131,11 @@ class Guards:
             f"{addresses} node addresses. Correct the stack's config."
         )
         yield self.verdict("move", "stop", reason, [last, sorted(entries), nodes], strays if last == now else ())
+
+
+@lru_cache(maxsize=1)
+def _strays(prefix: str, cluster_id: str, keys: frozenset[str]) -> list[str]:
+    return sorted(key for key in keys if not belongs_to_cluster(prefix, cluster_id, key))
 
 
 def approval_command(digests: Sequence[str], stack: StackState) -> str:

@@ -1,7 +1,7 @@
 """Plans the keys under `services/`."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 
 from exporter.model import annotations
 from exporter.model.claims import Claim
@@ -9,12 +9,13 @@ from exporter.model.exported_service import ExportedService, find_target
 from exporter.model.findings import Broken, Findings, quoted
 from exporter.model.go_json import without_decomposed
 from exporter.model.key_template import parse_template
-from exporter.model.keys import cluster_owner, key_problem, service_key, size_problem
+from exporter.model.keys import key_problem, service_key, size_problem
 from exporter.model.objects import Service, Snapshot
 from exporter.model.published import Entry, Published, owned
 from exporter.model.settings import Settings
 from exporter.plan.contest import Contender, Incumbents, settle
 from exporter.plan.records.ownership import port_taken, records_by_owner
+from exporter.plan.scope import Scope
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Exports:
     records: list[ExportedService]  # those written as their Services ask, the oldest Service first
     held: set[str]  # Services that keep what they last published
     owners: dict[str, str]  # of published keys
+    asked: Mapping[str, Collection[str]] = field(default_factory=dict)  # by owner: the keys that it asks for
 
 
 @dataclass(frozen=True)
@@ -35,13 +37,15 @@ class _Asked:
         return len(self.values) < len(self.records)
 
 
-def plan_exports(settings: Settings, snapshot: Snapshot, published: Published, findings: Findings) -> Exports:
-    services = {each.owner: each for each in snapshot.services.values() if settings.covers(each.namespace)}
-    for namespace in set(settings.namespaces) - {service.namespace for service in services.values()}:
-        findings.warn(cluster_owner(settings.cluster_id), f"the namespace {namespace} has no Services; check its name")
+def plan_exports(
+    settings: Settings, snapshot: Snapshot, published: Published, findings: Findings, scope: Scope | None = None
+) -> Exports:
+    scope = scope or Scope(snapshot)
+    services = {each.owner: each for each in scope.part.services.values() if settings.covers(each.namespace)}
     asking: dict[str, _Asked] = {}
     broken = set()
     for owner, service in services.items():
+        scope.turn_to(owner)
         findings.warn(owner, *annotations.misspellings(service.annotations))
         try:
             if asked := _ask(service, settings, snapshot, published, findings):
@@ -50,7 +54,8 @@ def plan_exports(settings: Settings, snapshot: Snapshot, published: Published, f
             findings.error(owner, *problem.reasons)
             broken.add(owner)
 
-    had = records_by_owner(settings, snapshot, published)
+    scope.turn_to(None)
+    had = records_by_owner(settings, snapshot, published, scope)
     pending = {owner for owner, asked in asking.items() if asked.pending}
 
     def held_claims(owner: str) -> list[Claim]:
@@ -72,14 +77,18 @@ def plan_exports(settings: Settings, snapshot: Snapshot, published: Published, f
 
     held = broken | pending | set(outcome.losers)
     entries: dict[str, Entry] = {}
+    scope.unsettle(*outcome.losers)
     for owner in held:
+        scope.turn_to(owner)
         entries |= _last_good(services[owner], had.get(owner, {}), settings, snapshot, findings)
+    scope.turn_to(None)
     records = []
     for owner, asked in asking.items():
         for key, value in asked.values.items() if owner not in outcome.losers else ():
             entries[key] = owned(value, owner)
             records.append(asked.records[key])
-    return Exports(entries, records, held, {key: owner for owner, keys in had.items() for key in keys})
+    asked_keys = {owner: asked.records.keys() for owner, asked in asking.items()}
+    return Exports(entries, records, held, {key: owner for owner, keys in had.items() for key in keys}, asked_keys)
 
 
 def _ask(

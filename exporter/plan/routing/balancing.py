@@ -1,28 +1,26 @@
 """Plans every key under `balancers/`."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import datetime
 
 from exporter.model.balancer_keys import config_key, group_name
-from exporter.model.claims import route_claims
 from exporter.model.findings import Findings
 from exporter.model.go_json import without_decomposed
 from exporter.model.keys import cluster_owner, size_problem
-from exporter.model.objects import Namespaced
 from exporter.model.published import Entry, owned
-from exporter.model.routes import encode
-from exporter.plan.guards.verdicts import FEW_OBJECTS
+from exporter.model.routes import Route, encode
 from exporter.plan.result import ServedRoute, Status, Verdict, WriteBack
+from exporter.plan.routing.balancer_guards import balancer_verdicts
+from exporter.plan.routing.certifying import certified, expiries
 from exporter.plan.routing.context import Context
 from exporter.plan.routing.drafting import Drafts, draft_routes
 from exporter.plan.routing.feedback import plan_feedback
 from exporter.plan.routing.groups import Groups
-from exporter.plan.routing.holding import refreshed
+from exporter.plan.routing.holding import last_good
 from exporter.plan.routing.leases import Leases
-from exporter.plan.routing.other_clusters import leased_addresses, overlapping_pools, warn_of_disagreements
+from exporter.plan.routing.other_clusters import warn_of_disagreements
 from exporter.plan.routing.placing import Placer
-from exporter.sources.interface import ShownLease
-from exporter.sources.registry import SOURCES
 
 
 @dataclass(frozen=True)
@@ -35,69 +33,92 @@ class Balancing:
     verdicts: list[Verdict]
     approvals: set[str]  # the digests that were used
     findings: Findings
+    drafted: Drafts = field(default_factory=Drafts)
+    allocated: Collection[str] = ()  # the owners whose every address was just handed out
+    expiries: Mapping[str, datetime] = field(default_factory=dict)  # by owner: when time alone changes its plan
 
 
 def plan_balancers(context: Context, staying: Collection[str] = ()) -> Balancing:
     """`staying` are published keys that a guard keeps although nothing asks for them."""
     findings = Findings()
     groups = {name: Groups(context, name, findings) for name in context.configs}
+
+    # Draft: each object's route as it asks for it, within its balancer's policy and its target's support.
     drafted = draft_routes(context, groups, findings)
+
+    # Place: addresses, contests and limits.
     leases = Leases(context, findings)
-    for target, shown, balancer in _shown_leases(drafted):
-        leases.restore_shown(target, shown, balancer)
-    routes, held = Placer(context, leases, findings).place(drafted.drafts, drafted.broken, staying)
+    leases.restore_all(drafted.claimed, {draft.owner: draft for draft in drafted.drafts})
+    placer = Placer(context, leases, findings)
+    routes, held = placer.place(drafted.drafts, drafted.broken, staying)
 
+    # Hold: an object that is broken or has lost keeps its last good route.
     entries: dict[str, Entry] = {}
-    for owner in held - leases.revoked:
-        for stored in context.own_routes.get(owner, ()):
-            if stored.balancer not in context.configs:
-                continue
-            if stored.route is None:
-                # The agents still serve its last good form, and would drop that if the key went.
-                entries[stored.key] = owned(context.published.entries[stored.key].value, owner, held=True)
-            elif route := refreshed(stored.route, owner, context, findings):
-                routes.append(ServedRoute(stored.balancer, stored.key, owner, route, held=True))
-    routes.sort(key=lambda each: each.key)
-    entries |= _storable(_documents(context, routes, groups), context, findings)
-    if context.settings.weight == 0:
-        _warn_of_undrainable(context, routes, findings)
+    routes += _last_good_routes(context, held - leases.revoked, entries, findings)
+
+    # Certify: a certificate serves only the hosts that its own route has won.
+    routes = sorted(certified(context, routes, findings), key=lambda each: each.key)
+
+    # Write: the keys, and what goes back to the cluster.
+    entries = _storable(_documents(context, routes, groups, placer.values), context, findings) | entries
     statuses, write_backs = plan_feedback(context, drafted.claimed, routes, leases.restored, findings)
-    owners = {stored.key: owner for owner, found in context.own_routes.items() for stored in found}
     warn_of_disagreements(context, findings)
-    verdicts = [*overlapping_pools(context), *leased_addresses(context), *_removed_balancers(context)]
-    return Balancing(entries, owners, routes, statuses, write_backs, verdicts, leases.approvals, findings)
+    owners = {stored.key: owner for owner, found in context.own_routes.items() for stored in found}
+    verdicts = list(balancer_verdicts(context))
+    return Balancing(
+        entries,
+        owners,
+        routes,
+        statuses,
+        write_backs,
+        verdicts,
+        leases.approvals,
+        findings,
+        drafted,
+        placer.allocated,
+        expiries(context, routes),
+    )
 
 
-def _shown_leases(drafted: Drafts) -> list[tuple[Namespaced, ShownLease, str]]:
-    """What only we could have written comes before what a tenant could have."""
-    found = [
-        (target, shown, choice.balancer)
-        for target, choice in drafted.claimed
-        if choice.balancer and (shown := SOURCES[target.kind].shown_lease(target, choice))
-    ]
-    return sorted(found, key=lambda each: each[1].tenant_can_write)
+def _last_good_routes(
+    context: Context, owners: Collection[str], untouched: dict[str, Entry], findings: Findings
+) -> Iterator[ServedRoute]:
+    """Adds to `untouched` the values that this release cannot write again. Agents would drop a route whose key went."""
+    for stored in (each for owner in owners for each in context.own_routes.get(owner, ())):
+        if stored.balancer not in context.configs:
+            continue
+        route = last_good(stored, stored.route, context, findings) if stored.route else None
+        if route:
+            yield ServedRoute(stored.balancer, stored.key, stored.owner, route, held=True)
+        if stored.route is None or (stored.outline and route == stored.route):
+            untouched[stored.key] = owned(context.published.entries[stored.key].value, stored.owner, held=True)
 
 
 def _documents(
-    context: Context, routes: Sequence[ServedRoute], groups: Mapping[str, Groups]
+    context: Context,
+    routes: Sequence[ServedRoute],
+    groups: Mapping[str, Groups],
+    encoded: Mapping[str, tuple[Route, str]],
 ) -> Iterator[tuple[str, Entry]]:
     settings = context.settings
     cluster = cluster_owner(settings.cluster_id)
     for name, config in context.configs.items():
         yield config_key(settings.kv_prefix, name, settings.cluster_id), owned(encode(config), cluster)
-    used = {(name, group_name("", ready_only=False)) for name in groups}
+    used = {(name, group_name("", ready_only=False)) for name in groups} | set(context.scope.rest.groups)
     for each in routes:
-        owner = cluster if each.route.kind == "Default" else each.owner
-        yield each.key, owned(without_decomposed(encode(each.route)), owner, each.held)
-        used |= {(each.balancer, backend.group) for backend in each.route.backends.values() if backend.group}
+        known, value = encoded.get(each.key, (None, ""))
+        value = value if known is each.route else without_decomposed(encode(each.route))
+        yield each.key, owned(value, cluster if each.route.kind == "Default" else each.owner, each.held)
+        used |= groups_of(each.balancer, each.route)
+    for key, route in context.kept.items():
+        used |= groups_of(context.stored_keys[key].balancer, route)
     for balancer, name in used:
-        key = groups[balancer].key(name)
-        group, last = groups[balancer].get(name), context.published.entries.get(key)
-        # A tenant's selector that has lost its nodes breaks that tenant's route. It must not hold the whole cluster.
-        if group and not (last and group.selector and not group.nodes and groups[balancer].eligible):
-            yield key, owned(without_decomposed(encode(group)), cluster)
-        elif last:
-            yield key, owned(last.value, cluster, held=True)
+        if balancer in groups and (entry := groups[balancer].entry(name)):
+            yield groups[balancer].key(name), entry
+
+
+def groups_of(balancer: str, route: Route) -> set[tuple[str, str]]:
+    return {(balancer, backend.group) for backend in route.backends.values() if backend.group}
 
 
 def _storable(documents: Iterator[tuple[str, Entry]], context: Context, findings: Findings) -> dict[str, Entry]:
@@ -111,31 +132,3 @@ def _storable(documents: Iterator[tuple[str, Entry]], context: Context, findings
         else:
             entries[key] = entry
     return entries
-
-
-def _removed_balancers(context: Context) -> Iterator[Verdict]:
-    """Its routes may be few among the cluster's objects, and still be all of its traffic."""
-    routes = [stored for found in context.own_routes.values() for stored in found]
-    for name in sorted({stored.balancer for stored in routes} - context.configs.keys()):
-        keys = sorted(stored.key for stored in routes if stored.balancer == name)
-        if len(keys) > FEW_OBJECTS and context.settings.max_delete_percent < 100:
-            reason = f"balancer {name} is not in the settings, so all its {len(keys)} routes would be deleted."
-            yield context.guards.verdict("balancer", "hold", reason, keys, keys)
-
-
-def _warn_of_undrainable(context: Context, routes: Sequence[ServedRoute], findings: Findings) -> None:
-    served_elsewhere = {
-        claim
-        for stored in context.stored_routes
-        if stored.cluster != context.settings.cluster_id and stored.route
-        if (config := context.config_of(stored)) and config.weight
-        for claim in route_claims(stored.route, stored.cluster, config)
-    }
-    for each in routes:
-        claims = route_claims(each.route, context.settings.cluster_id, context.configs[each.balancer])
-        if not served_elsewhere.issuperset(claims):
-            findings.warn(
-                each.owner,
-                f"weight is 0, but no other cluster can serve its route on balancer {each.balancer}, so its traffic "
-                "still comes here; share it from another cluster before taking this one down",
-            )

@@ -16,7 +16,7 @@ from exporter.model.settings import InCluster, Settings
 from exporter.model.targets import CLOUD_ADDRESS
 from exporter.plan.guards.verdicts import Guards
 from exporter.plan.routing.off_limits import OwnAddresses
-from exporter.plan.routing.stored import StoredRoute, default_backend_owner, read_route  # noqa: F401
+from exporter.plan.routing.stored import StoredRoute, read_route
 from exporter.plan.scope import Scope
 from exporter.sources.registry import SOURCES
 

@@ -1,18 +1,21 @@
 """Gives drafts their addresses, and settles their clashes within the cluster and with other clusters."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from exporter.model.claims import Claim, Slot, address_claim, listener_claims, route_claims, rule_claim, rule_claims
+from exporter.model.claims import Claim, Slot, rule_claim
 from exporter.model.findings import Broken, Findings
 from exporter.model.go_json import without_decomposed
 from exporter.model.keys import size_problem
 from exporter.model.routes import Route, encode
-from exporter.plan.contest import Clash, Contender, ForeignOwner, Holder, Incumbents, Ledger, Settlement, settle
+from exporter.plan.contest import Clash, Contender, ForeignOwner, Ledger, Settlement, settle
 from exporter.plan.result import ServedRoute
-from exporter.plan.routing.context import Context, StoredRoute
-from exporter.plan.routing.holding import refreshed
-from exporter.plan.routing.leases import Allocator, Leases, with_addresses
+from exporter.plan.routing.allocating import Allocator
+from exporter.plan.routing.contenders import addressed, claims_elsewhere, contender, heirs_first, incumbents
+from exporter.plan.routing.context import Context
+from exporter.plan.routing.host_sharing import intrusions
+from exporter.plan.routing.leases import Leases
+from exporter.plan.routing.quotas import OverLimit, Quotas
 from exporter.sources.draft import Draft
 
 
@@ -21,127 +24,138 @@ class Placer:
     context: Context
     leases: Leases
     findings: Findings
+    allocated: set[str] = field(default_factory=set)  # the owners whose every address was just handed out
+    values: dict[str, tuple[Route, str]] = field(default_factory=dict)  # by key: a route, and its encoding
 
     def place(
         self, drafts: Sequence[Draft], broken: Collection[str], staying: Collection[str]
     ) -> tuple[list[ServedRoute], set[str]]:
-        """The routes that can be served, and the owners that must hold. `staying` are keys that a guard keeps."""
-        held, settled = set(broken), {}
+        """The routes that can be served, and the owners that keep their last good ones.
+
+        `staying` are keys that a guard keeps. A draft that wins its contest can still fail a later step. What it had
+        won is then free again, and what it had published is not, so the contest is repeated without it.
+        """
+        context, held = self.context, set(broken)
+        by_owner = {draft.owner: draft for draft in drafts}
+        settled = self._settle_addresses(drafts, held)
+        routes = {owner: addressed(by_owner[owner], addresses, self.leases) for owner, addresses in settled.items()}
+        elsewhere = Ledger(claims_elsewhere(context, staying))
+        defending = incumbents(context, self.leases, by_owner, settled)
+        contenders = [contender(by_owner[owner], route, context) for owner, route in routes.items()]
+        contenders = heirs_first(contenders, defending.claims, held)
+        while True:
+            contenders = [each for each in contenders if each.owner not in held]
+            outcome = settle(contenders, defending, held, elsewhere)
+            winners = [by_owner[each.owner] for each in contenders if each.owner not in outcome.losers]
+            keeping = {*staying, *(s.key for o in (*held, *outcome.losers) for s in context.own_routes.get(o, ()))}
+            served, failed = self._complete(winners, routes, outcome, elsewhere, keeping)
+            if barred := self._barred(contenders, served, keeping):
+                contenders = [barred.get(each.owner, each) for each in contenders]
+                continue
+            # A newcomer that finds no address has won nothing, and may find one once these are out of the way.
+            decisive = {o: why for o, why in failed.items() if defending.claims.get(o) or isinstance(why, OverLimit)}
+            for owner, failure in (decisive or failed).items():
+                self.findings.error(owner, *failure.reasons)
+                context.scope.unsettle(owner)
+                held.add(owner)
+            if not decisive:
+                self._report(served, outcome, elsewhere)
+                return served, held | set(outcome.losers)
+
+    def _settle_addresses(self, drafts: Sequence[Draft], held: set[str]) -> dict[str, list[str]]:
+        settled = {}
         for draft in drafts:
             try:
                 settled[draft.owner] = self.leases.settled(draft, draft.wish) if draft.wish else []
             except Broken as problem:
                 self.findings.error(draft.owner, *problem.reasons)
                 held.add(draft.owner)
-        elsewhere = Ledger(self._claims_elsewhere(staying))
-        incumbents = self._incumbents(drafts, settled)
-        while True:
-            active = [draft for draft in drafts if draft.owner not in held]
-            outcome = settle(
-                [self._contender(each, settled[each.owner]) for each in active], incumbents, held, elsewhere
-            )
-            winners = [draft for draft in active if draft.owner not in outcome.losers]
-            served, failed = self._finish(winners, settled, outcome, elsewhere)
-            # One that fails this late keeps its old route, whose place may have gone to another.
-            late = {owner: problem for owner, problem in failed.items() if incumbents.claims.get(owner)}
-            for owner, failure in (late or failed).items():
-                self.findings.error(owner, *failure.reasons)
-                held.add(owner)
-            if not late:
-                self._report(served, outcome, elsewhere)
-                return served, held | set(outcome.losers)
+        return settled
 
-    def _claims(self, stored: StoredRoute) -> list[Claim]:
-        config = self.context.config_of(stored)
-        if stored.route and config:
-            return route_claims(stored.route, stored.cluster, config)
-        leases = stored.route.leases if stored.route else ()
-        return [address_claim(address, "", stored.cluster) for address in leases]
-
-    def _claims_elsewhere(self, staying: Collection[str]) -> Iterator[tuple[Holder, Claim]]:
-        for stored in self.context.stored_routes:
-            if stored.cluster != self.context.settings.cluster_id:
-                yield from ((ForeignOwner(stored.owner, stored.cluster), claim) for claim in self._claims(stored))
-            elif stored.key in staying:
-                yield from ((stored.owner, claim) for claim in self._claims(stored))
-
-    def _incumbents(self, drafts: Sequence[Draft], settled: Mapping[str, Sequence[str]]) -> Incumbents:
-        found = {
-            owner: [claim for stored in routes for claim in self._claims(stored)]
-            for owner, routes in self.context.own_routes.items()
-            if owner not in self.leases.revoked
-        }
-        by_owner = {draft.owner: draft for draft in drafts}
-        for owner, addresses in self.leases.restored.items():
-            claims = found.setdefault(owner, [])
-            if set(addresses) & set(settled.get(owner, ())):
-                claims += self._contender(by_owner[owner], [each for each in settled[owner] if each in addresses]).needs
-            else:
-                namespace, cluster = owner.split("/")[1], self.context.settings.cluster_id
-                claims += [address_claim(address, namespace, cluster) for address in addresses]
-
-        def if_broken(owner: str) -> list[Claim]:
-            routes = [stored.route for stored in self.context.own_routes.get(owner, ()) if stored.route]
-            given_up = routes and not any(refreshed(each, owner, self.context, Findings()) for each in routes)
-            return [] if given_up else found.get(owner, [])
-
-        return Incumbents(found, if_broken)
-
-    def _addressed(self, draft: Draft, addresses: Sequence[str]) -> Route:
-        return with_addresses(draft.route, addresses, self.leases.shared[draft.balancer]) if draft.wish else draft.route
-
-    def _contender(self, draft: Draft, addresses: Sequence[str]) -> Contender:
-        route = self._addressed(draft, addresses)
-        where = (self.context.settings.cluster_id, self.context.configs[draft.balancer])
-        if not draft.by_rule:
-            return Contender(draft.owner, route_claims(route, *where))
-        # It loses only if it gets none of its paths.
-        rules = [(rule, rule_claims(route, each, rule, *where)) for each in route.listeners for rule in each.rules]
-        paths = [claims for rule, claims in rules if rule.match != "default"]
-        defaults = [claims for rule, claims in rules if rule.match == "default"]
-        needs = [claim for listener in route.listeners for claim in listener_claims(route, listener, *where)]
-        return Contender(draft.owner, needs, paths or defaults, defaults if paths else ())
-
-    def _finish(
-        self, winners: Sequence[Draft], settled: Mapping[str, Sequence[str]], outcome: Settlement, elsewhere: Ledger
+    def _complete(
+        self,
+        winners: Sequence[Draft],
+        routes: Mapping[str, Route],
+        outcome: Settlement,
+        elsewhere: Ledger,
+        keeping: Collection[str],
     ) -> tuple[list[ServedRoute], dict[str, Broken]]:
-        allocator = Allocator(self.leases, outcome.ledger, elsewhere)
-        served, failed = [], {}
+        """Gives each winner the addresses that it lacks, and checks it against the limits."""
+        context, served, failed = self.context, [], {}
+        winners = [self._without(draft, outcome.denied[draft.owner]) for draft in winners]
+        allocator = Allocator(self.leases, outcome.ledger, elsewhere, taken=context.scope.rest.leases)
+        quotas = Quotas(context, winners, keeping)
+        self.allocated.clear()
         for draft in winners:
+            allocator.offer(draft, routes[draft.owner].leases if draft.wish else ())
+        for draft in winners:
+            had = routes[draft.owner].leases if draft.wish else ()
+            route, addresses, key = draft.route, list(had), context.key_of(draft.balancer, draft.route)
             try:
-                addresses = allocator.complete(draft, draft.wish, settled[draft.owner]) if draft.wish else []
-                route = self._without(self._addressed(draft, addresses), draft.balancer, outcome.denied[draft.owner])
-                if problem := size_problem(without_decomposed(encode(route))):
-                    raise Broken(f"its route {problem}; use fewer rules, attributes or pod backends")
-                served.append(
-                    ServedRoute(draft.balancer, self.context.key_of(draft.balancer, route), draft.owner, route)
-                )
+                if draft.wish:
+                    addresses = allocator.complete(draft, draft.wish, had)
+                    is_ready = tuple(addresses) == had and not outcome.denied[draft.owner]
+                    route = routes[draft.owner] if is_ready else addressed(draft, addresses, self.leases)
+                    if allocator.may_add(draft, draft.wish, addresses):
+                        context.scope.unsettle(draft.owner)
+                self._encode(key, route)
+                quotas.take(draft.owner, draft.balancer, route)
             except Broken as problem:
+                allocator.give_back(draft, (each for each in addresses if each not in had))
                 failed[draft.owner] = problem
+                continue
+            allocator.offer(draft, addresses)
+            if addresses and not had:
+                self.allocated.add(draft.owner)
+            served.append(ServedRoute(draft.balancer, key, draft.owner, route))
         return served, failed
 
-    def _without(self, route: Route, balancer: str, denied: Mapping[Claim, Clash]) -> Route:
+    def _encode(self, key: str, route: Route) -> None:
+        if key not in self.values or self.values[key][0] is not route:
+            self.values[key] = (route, without_decomposed(encode(route)))
+        if problem := size_problem(self.values[key][1]):
+            raise Broken(f"its route {problem}; use fewer rules, attributes or pod backends")
+
+    def _without(self, draft: Draft, denied: Mapping[Claim, Clash]) -> Draft:
         if not denied:
-            return route
-        where = (self.context.settings.cluster_id, self.context.configs[balancer])
+            return draft
+        route, where = draft.route, (self.context.settings.cluster_id, self.context.claim_configs[draft.balancer])
         listeners = []
         for listener in route.listeners:
             if rules := tuple(r for r in listener.rules if rule_claim(route, listener, r, *where) not in denied):
                 listeners.append(listener.model_copy(update={"rules": rules}))
         used = {rule.backend for listener in listeners for rule in listener.rules}
         backends = {name: backend for name, backend in route.backends.items() if name in used}
-        return route.model_copy(update={"listeners": tuple(listeners), "backends": backends})
+        return replace(draft, route=route.model_copy(update={"listeners": tuple(listeners), "backends": backends}))
+
+    def _barred(
+        self, contenders: Sequence[Contender], served: Sequence[ServedRoute], keeping: Collection[str]
+    ) -> dict[str, Contender]:
+        """The contenders that `hostSharing` refuses more of their rules, with those rules barred."""
+        refused: dict[str, dict[object, Clash]] = {}
+        for owner, slot, victim in intrusions(self.context, served, keeping):
+            refused.setdefault(owner, {})[slot] = Clash(slot, victim.holder, by_policy=True)
+        barred = {}
+        for each in (each for each in contenders if each.owner in refused):
+            clashes = refused[each.owner]
+            more = {claim: clashes[claim.resource] for claim in each.claims if claim.resource in clashes}
+            if more.keys() - each.barred.keys():
+                barred[each.owner] = replace(each, barred={**each.barred, **more})
+        return barred
 
     def _report(self, served: Sequence[ServedRoute], outcome: Settlement, elsewhere: Ledger) -> None:
+        scope = self.context.scope
         for owner, clash in outcome.losers.items():
             self.findings.error(owner, _refusal(owner, clash))
+            scope.unsettle(owner)
         for each in served:
             for claim, clash in outcome.denied[each.owner].items():
                 is_default = isinstance(claim.resource, Slot) and claim.resource.kind == "default"
-                report = self.findings.warn if is_default else self.findings.error
-                report(each.owner, _refusal(each.owner, clash))
-            claims = route_claims(each.route, self.context.settings.cluster_id, self.context.configs[each.balancer])
+                (self.findings.warn if is_default else self.findings.error)(each.owner, _refusal(each.owner, clash))
+                scope.unsettle(each.owner)
+            claims = () if elsewhere.is_empty else self.context.claims_of(each.balancer, each.route)
             if both := next(filter(None, (elsewhere.clash(each.owner, claim) for claim in claims)), None):
+                scope.unsettle(each.owner)
                 self.findings.warn(
                     each.owner,
                     f"{both.resource} is also published by {both.holder}, and the lowest undrained clusterId gets it; "
@@ -150,6 +164,11 @@ class Placer:
 
 
 def _refusal(owner: str, clash: Clash) -> str:
+    if clash.by_policy:
+        return (
+            f"{clash.resource} would take requests from {clash.holder}, and hostSharing keeps a host within one "
+            f"namespace, so {owner} does not get it; choose another host, or move it to that namespace"
+        )
     if isinstance(clash.holder, ForeignOwner) and clash.holder.owner == owner:
         remedy = (
             "to serve it from both, give both the same source ranges and protocol, and share it "
