@@ -2,6 +2,7 @@
 
 import base64
 import gc
+import json
 import os
 import sys
 
@@ -89,3 +90,18 @@ def test_a_run_that_writes_a_status_leaves_no_key_behind(project, kube, kubeconf
     stack.up(env={"KUBECONFIG": kubeconfig_with(inline), "TMPDIR": temporary})
     assert kube.get("Service", "web", "shop")["status"]["loadBalancer"]["ingress"]
     assert [path for path in temporary.rglob("*") if path.is_file() and b"PRIVATE KEY" in path.read_bytes()] == []
+
+
+def test_a_named_kubeconfig_with_relative_paths_works_for_the_provider_too(project, kube, tmp_path):
+    document = kube.kubeconfig_document("sandbox")
+    document["clusters"][0]["cluster"] = {"server": kube.url, "certificate-authority": "ca.crt"}
+    (tmp_path / "kubeconfig").write_text(yaml.safe_dump(document))
+    (tmp_path / "ca.crt").write_bytes(kube.ca_file.read_bytes())
+    kube.apply(*NODES)
+    edge = {"address": "192.0.2.1", "kubernetes": {"image": "agent:1", "consulAddress": "consul.example:8500"}}
+    settings = {"clusterId": "prod", "balancers": {"edge": edge}, "kubernetes:kubeconfig": str(tmp_path / "kubeconfig")}
+    stack = project.stack("prod", settings)
+    stack.env["KUBECONFIG"] = str(tmp_path / "none")
+    stack.up()
+    assert kube.get("DaemonSet", "service-exporter-agent-edge", "kube-system")
+    assert kube.token not in json.dumps(stack.state())

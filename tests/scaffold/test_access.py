@@ -12,8 +12,10 @@ from exporter.consul.connection import resolve_consul
 from exporter.model.settings import parse_settings
 from exporter.pipeline import read_and_plan
 from exporter.scaffold import access
+from exporter.scaffold.contents import cluster_files
 from tests.builders import PREFIX, config_map, ingress, key_of, load_balancer, node, pod, service
 from tests.sandbox import ROOT, ConsulServer, Project
+from tests.sync.helpers import Replica
 
 PAGE = (ROOT / "docs/access.md").read_text()
 CLUSTER_WIDE, IN_SHOP, BALANCER_RULES, AGENT_RULES = (
@@ -195,6 +197,31 @@ def test_a_balancer_works_on_the_writing_forms_and_previews_on_the_others(locked
     assert locked.values() == {}
     assert not kube.get("Service", "db", "shop")["status"]["loadBalancer"]
     assert not kube.get("DaemonSet", "service-exporter-agent-edge", "kube-system")
+
+
+def test_the_deployments_command_works_on_what_init_writes_for_it(locked_stack, kube, locked, grant):
+    locked_stack.configure(namespaces=["shop"], balancers={"edge": {"address": "192.0.2.1", "default": True}})
+    files = cluster_files("prod", load_config("prod", (), locked_stack.dir), "fleet:1")
+    deployment, *event_roles = yaml.safe_load_all(files["clusters/prod/watch.yaml"])
+    rbac = list(yaml.safe_load_all(files["clusters/prod/rbac.yaml"]))
+    pod_spec = deployment["spec"]["template"]["spec"]
+    assert pod_spec["serviceAccountName"] == rbac[1]["metadata"]["name"]
+    env = grant(rbac + event_roles) | {
+        "CONSUL_HTTP_TOKEN": locked.create_token(files["clusters/prod/consul-watch.hcl"])
+    }
+    arguments = pod_spec["containers"][0]["command"][2:-2]  # The test chooses where it listens.
+    assert "--write-through" in arguments
+    replica = Replica(locked_stack, *arguments, env=env)
+    try:
+        kube.apply(
+            ingress("shop/front", ("shop.example.com", "/", "web")), service("shop/bad", 30099, {"exported": "?"})
+        )
+        replica.until(lambda: kube.get("Ingress", "front", "shop")["status"]["loadBalancer"])
+        replica.until(lambda: kube.request("GET", "/api/v1/namespaces/shop/events")["items"])
+        replica.until(lambda: replica.get("/healthz")[0] == 200)
+        assert WEB in locked.values() and "403" not in replica.log
+    finally:
+        replica.stop()
 
 
 def test_tokens_rotate_and_stay_out_of_the_state(locked_stack, kube, locked, grant, tmp_path):
