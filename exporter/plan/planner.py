@@ -26,7 +26,7 @@ from exporter.plan.guards.marker import Marker, markers
 from exporter.plan.guards.verdicts import Guards, approval_command
 from exporter.plan.records import takeover
 from exporter.plan.records.catalog import plan_catalog
-from exporter.plan.records.exports import plan_exports
+from exporter.plan.records.exports import Exports, plan_exports
 from exporter.plan.records.nodes import plan_node_list, pretending_nodes
 from exporter.plan.result import Change, Plan, Verdict
 from exporter.plan.review import reviewed
@@ -52,6 +52,7 @@ class Decided:
 
     plan: Plan
     context: Context
+    exports: Exports
     balancing: Balancing
     before: dict[str, Entry]  # this cluster's published keys, each with its owner
 
@@ -116,7 +117,7 @@ def decide(inputs: Inputs, scope: Scope) -> Decided:
         expires=min([*pretending.values(), *wanted.balancing.expiries.values()], default=None),
         losses=frozenset(object_of(before[key]) for key in deleted),
     )
-    return Decided(plan, context, wanted.balancing, before)
+    return Decided(plan, context, exports, wanted.balancing, before)
 
 
 def _plan_nodes(inputs: Inputs, scope: Scope, findings: Findings) -> tuple[NodeList, dict[str, datetime]]:

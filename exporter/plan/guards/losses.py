@@ -49,8 +49,9 @@ def emptied_lists(settings: Settings, before: Mapping[str, Entry], after: Mappin
         if key == node_list_key(settings.kv_prefix, settings.cluster_id):
             if new == EMPTY_LIST and old.startswith("[{"):
                 emptied[key] = old
-        elif parse_key(settings.kv_prefix, key) and _has_nodes(old) and not _has_nodes(new):
-            emptied[key] = old
+        elif (place := parse_key(settings.kv_prefix, key)) and place.part == "groups":
+            if _has_nodes(old) and not _has_nodes(new):
+                emptied[key] = old
     return emptied
 
 

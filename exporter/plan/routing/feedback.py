@@ -29,9 +29,10 @@ def plan_feedback(
             addresses = served.route.leases or (context.configs[served.balancer].address,)
             addresses = (CLOUD_ADDRESS,) if served.balancer in context.allocating else addresses
         key, balancer = (served.key, served.balancer) if served else (None, "")
+        is_leased = bool(served and served.route.leases and balancer not in context.allocating)
         source = SOURCES[target.kind]
         if isinstance(target, WithStatus) and source.has_status(target, context.settings):
-            if addresses and _may_write(target, addresses, findings):
+            if addresses and _may_write(target, addresses, findings, is_leased):
                 statuses.append(Status(target, addresses, key, balancer))
         elif isinstance(target, ConfigMap):
             data = source.write_back(target, addresses, errors.get(target.owner), findings)
@@ -39,13 +40,14 @@ def plan_feedback(
     return statuses, write_backs
 
 
-def _may_write(target: WithStatus, addresses: tuple[str, ...], findings: Findings) -> bool:
+def _may_write(target: WithStatus, addresses: tuple[str, ...], findings: Findings, is_leased: bool) -> bool:
     current = target.status
     if current.addresses and not current.ours and current.addresses != addresses:
         where = "an address that the cloud gives it" if CLOUD_ADDRESS in addresses else ", ".join(addresses)
         findings.warn(
             target.owner,
             f"another controller wrote {', '.join(current.addresses)!r} to its status, which is left alone; it is "
-            f"served on {where}; stop that controller and clear the status",
+            f"served on {where}; stop that controller and clear the status"
+            + ("; to keep that address, add it to the balancer's pool first" if is_leased else ""),
         )
     return current.ours or not current.addresses

@@ -1,0 +1,1 @@
+"""What incremental planning keeps from one plan to the next."""
