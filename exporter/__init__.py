@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from exporter.declare.only_planning import plan_stack
     from exporter.declare.program import Publication, main, publish
     from exporter.errors import ExporterError
+    from exporter.model.features import Feature
     from exporter.model.findings import Finding
     from exporter.model.resources import OutputOf, Resource, Secret
     from exporter.model.targets import Allocated, BalancerPlan, Built, Support, Target, register_target
@@ -26,6 +27,7 @@ __all__ = [
     "Built",
     "Change",
     "ExporterError",
+    "Feature",
     "Finding",
     "OutputOf",
     "Plan",
@@ -47,6 +49,7 @@ _HOMES = {
     "declare.only_planning": ("plan_stack",),
     "declare.program": ("Publication", "main", "publish"),
     "errors": ("ExporterError",),
+    "model.features": ("Feature",),
     "model.findings": ("Finding",),
     "model.resources": ("OutputOf", "Resource", "Secret"),
     "model.targets": ("Allocated", "BalancerPlan", "Built", "Support", "Target", "register_target"),

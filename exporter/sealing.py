@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import pyrage
 from pyrage.x25519 import Identity, Recipient
@@ -12,7 +12,7 @@ from exporter.errors import ExporterError
 if TYPE_CHECKING:
     from pathlib import Path
 
-PrivateKey = Identity
+PrivateKey: TypeAlias = Identity
 
 
 def generate_key() -> tuple[str, str]:

@@ -1,9 +1,5 @@
 """Where the released modules and names are now. Every path is relative to `exporter`."""
 
-import os
-import pkgutil
-from importlib import import_module
-
 # Packages that are gone, and hold only the old paths of their modules.
 PACKAGES = frozenset({"balancer", "cluster", "plan.balancers", "routes"})
 
@@ -19,7 +15,7 @@ MODULES = {
     "balancer.files": "targets.haproxy.rendering",
     "balancer.frontends": "targets.haproxy.frontend_sections",
     "balancer.memo": "targets.haproxy.memo",
-    "balancer.merge": "targets.haproxy.merge",
+    "balancer.merge": "targets.haproxy.merged",
     "balancer.overrides": "targets.haproxy.template_blocks",
     "balancer.servers": "targets.haproxy.servers",
     "balancer.templating": "targets.haproxy.templating",
@@ -32,10 +28,17 @@ MODULES = {
     "cluster.status": "kube.status_writer",
     "config.fleet": "config.cross_checks",
     "consul.published": "consul.reading",
+    "declare.in_cluster": "compat.declaring",
+    "declare.names": "targets.resource_names",
+    "declare.ordering": "compat.declaring",
+    "declare.resources": "compat.declaring",
+    "manifests.defaults": "model.schema.routed_kinds",
     "manifests.files": "manifests.paths",
     "manifests.merge": "manifests.three_way",
     "manifests.model": "manifests.manifest",
     "manifests.objects": "manifests.discovery",
+    "manifests.schema": "model.schema.common",
+    "manifests.shapes": "model.schema.shapes",
     "manifests.source": "manifests.positions",
     "plan.annotations": "model.annotations",
     "plan.balancers.backends": "sources.backends",
@@ -56,7 +59,7 @@ MODULES = {
     "plan.balancers.planner": "plan.routing.balancing",
     "plan.balancers.services": "sources.service",
     "plan.catalog": "plan.records.catalog",
-    "plan.decode": "model.decode",
+    "plan.decode": "model.schema.routed_kinds",
     "plan.exports": "plan.records.exports",
     "plan.findings": "model.findings",
     "plan.go_hash": "model.go_hash",
@@ -89,7 +92,8 @@ MODULES = {
     "sync.run": "sync.converge",
     "sync.stack": "sync.selection",
     "tree.validation": "tree.checking",
-    "watch.record": "watch.handover",
+    "watch.leader": "sync.leader",
+    "watch.record": "sync.handover",
     "watch.run": "watch.replica",
     "watch.source": "watch.caches",
     "watch.status": "watch.health",
@@ -97,34 +101,80 @@ MODULES = {
 
 # By released module: the names that were changed, or that went elsewhere than the rest of their module.
 NAMES = {
+    "agent.follower": {"Follower": "compat.reading:ValuesFollower", "values_of": "compat.reading:values_of"},
     "agent.last_good": {"Choice": "agent.last_good:Selection"},
-    "agent.status": {"Report": "agent.monitoring:AgentReport"},
+    "agent.run": {"AgentOptions": "agent.startup:AgentOptions", "run_agent": "agent.startup:run_agent"},
+    "agent.status": {"Report": "agent.inspection:AgentReport", "status_document": "agent.inspection:status_document"},
+    "balancer.backends": {"backend_section": "compat.haproxy:backend_section"},
     "balancer.documents": {"Source": "targets.haproxy.reader:ClusterRoute"},
-    "balancer.merge": {"Target": "targets.haproxy.merge:MergedRule"},
+    "balancer.frontends": {
+        "HOSTS_HEADER": "compat.haproxy:HOSTS_HEADER",
+        "PATHS_HEADER": "compat.haproxy:PATHS_HEADER",
+        "Shares": "compat.haproxy:Shares",
+        "frontend_section": "compat.haproxy:frontend_section",
+        "map_entries": "compat.haproxy:map_entries",
+        "map_text": "targets.haproxy.maps:map_text",
+        "shares_of": "compat.haproxy:shares_of",
+    },
+    "balancer.merge": {"Target": "targets.haproxy.merged:MergedRule", "merge": "compat.haproxy:merge"},
+    "balancer.servers": {"servers_of": "compat.haproxy:servers_of"},
+    "cluster.credentials": {"load_credentials": "compat.reading:load_credentials"},
     "consul.client": {"Listing": "consul.client:KeyListing"},
-    "manifests.shapes": {"Report": "manifests.shapes:Problems"},
+    "declare.names": {
+        "manifest_name": "compat.declaring:manifest_name",
+        "manifest_type": "compat.declaring:manifest_type",
+        "provider_inputs": "targets.cluster_resources:provider_inputs",
+        "status_inputs": "targets.cluster_resources:status_inputs",
+    },
+    "declare.resources": {
+        "ExportedService": "compat.declaring:ExportedServiceKey",
+        "NodeGroup": "compat.declaring:NodeGroupKey",
+        "NodeList": "compat.declaring:NodeListKey",
+        "Route": "compat.declaring:RouteKey",
+    },
+    "declare.status": {"LoadBalancerStatus": "compat.declaring:LoadBalancerStatus"},
+    "manifests.defaults": {"fill_defaults": "compat.reading:fill_defaults"},
+    "manifests.model": {"API_VERSIONS": "compat.reading:API_VERSIONS"},
+    "manifests.shapes": {"Report": "model.schema.shapes:Problems"},
     "manifests.source": {"Document": "manifests.positions:ParsedDocument"},
-    "plan.decode": {"decode": "model.kinds:decode"},
     "plan.balancers.classes": {
-        "claimable": "sources.registry:claimable",
-        "choose": "sources.registry:choose",
-        "as_load_balancer": "sources.service:as_load_balancer",
         "FOREIGN_CLASS": "sources.service:FOREIGN_CLASS",
         "INGRESS_CLASS": "sources.ingress:INGRESS_CLASS",
+        "as_load_balancer": "sources.service:as_load_balancer",
+        "choose": "sources.registry:choose",
+        "claimable": "sources.registry:claimable",
     },
+    "plan.balancers.context": {"default_backend_owner": "plan.routing.stored:default_backend_owner"},
+    "plan.balancers.leases": {"Allocator": "plan.routing.allocating:Allocator"},
     "plan.balancers.services": {"SOURCE_RANGES": "sources.ports:SOURCE_RANGES"},
-    "plan.contest": {"Outcome": "plan.contest:Settlement"},
+    "plan.contest": {"Bid": "plan.contest:Contender", "Outcome": "plan.contest:Settlement"},
+    "plan.decode": {"decode": "model.kinds:decode"},
+    "plan.nodes": {"EMPTY_LIST": "model.node_list:EMPTY_LIST"},
     "plan.objects": {"LoadBalancerStatus": "model.objects:AddressStatus"},
     "plan.record": {"Record": "model.exported_service:ExportedService", "Target": "model.exported_service:Destination"},
+    "routes.claims": {
+        "address_claim": "compat.planning:address_claim",
+        "listener_claims": "compat.planning:listener_claims",
+        "route_claims": "compat.planning:route_claims",
+        "rule_claim": "compat.planning:rule_claim",
+        "rule_claims": "compat.planning:rule_claims",
+    },
     "scaffold.project": {"Outcome": "scaffold.initialize:Initialized"},
     "scaffold.source": {"Source": "scaffold.pinning:Pin"},
-    "watch.record": {"Record": "watch.handover:Handover"},
+    "sync.state": {
+        "Address": "model.resources:ResourceId",
+        "PROVIDERS": "model.resources:PROVIDERS",
+        "ROOT_TYPE": "declare.recorded:ROOT_TYPE",
+        "Resource": "declare.recorded:Recorded",
+    },
+    "watch.approval": {"with_approval_commands": "compat.engine_parts:with_approval_commands"},
+    "watch.follower": {
+        "Follower": "compat.reading:PollFollower",
+        "poll_catalog": "compat.reading:poll_catalog",
+        "poll_keys": "compat.reading:poll_keys",
+    },
+    "watch.pacing": {"Backoff": "backoff:Backoff"},
+    "watch.record": {"Record": "sync.handover:Handover"},
+    "watch.source": {"with_pods_grouped": "compat.engine_parts:with_pods_grouped"},
     "watch.status": {"StatusServer": "watch.health:HealthServer"},
 }
-
-for _part in pkgutil.iter_modules([os.path.dirname(__file__)]):
-    if _part.name.startswith("table_"):
-        _rows = vars(import_module(f"exporter.compat.{_part.name}"))
-        MODULES |= _rows.get("MODULES", {})
-        for _module, _names in _rows.get("NAMES", {}).items():
-            NAMES.setdefault(_module, {}).update(_names)

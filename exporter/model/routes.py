@@ -275,7 +275,7 @@ def decode(kind: type[D], value: str | bytes) -> D:
 
 def is_too_new(value: str | bytes) -> bool:
     """Whether `decode` gives only the version 1 form of this route."""
-    return _newer_part(value).get("version", LATEST_ROUTE_VERSION) != LATEST_ROUTE_VERSION
+    return bool(_newer_part(value).get("version", LATEST_ROUTE_VERSION) != LATEST_ROUTE_VERSION)
 
 
 def decode_claims(value: str | bytes) -> Route | None:

@@ -33,7 +33,8 @@ class Support:
     """What a target can serve. The planner turns anything else that an object asks for into a finding."""
 
     transports: frozenset[str] = frozenset({"TCP"})
-    features: frozenset[Feature] = frozenset(Feature)
+    # No restriction is assumed, so that a target which says nothing never serves a route more openly than it asks.
+    features: frozenset[Feature] = frozenset({Feature.HTTP, Feature.TCP, Feature.OWN_ADDRESS})
     most_ports: int | None = None  # of one route
     most_rules: int | None = None  # of one route
     most_source_ranges: int | None = None  # of one route

@@ -44,7 +44,8 @@ def ingress_listeners(ingress: Ingress, rules: list[Rule], maker: BackendMaker, 
 
 def passthrough_listeners(ingress: Ingress, rules: list[Rule], maker: BackendMaker) -> list[Listener]:
     """The balancer sees only the host's name, so the backend of "/" gets everything. HTTP is redirected."""
-    secure, plain = [], [rule for rule in rules if is_challenge(rule.path)]
+    secure: list[Rule] = []
+    plain = [rule for rule in rules if is_challenge(rule.path)]
     hosts = by_host(rule for rule in rules if not is_challenge(rule.path))
     if len(hosts) > 1 and all(rule.match == "default" for rule in hosts.get(None, ())):
         hosts.pop(None, None)

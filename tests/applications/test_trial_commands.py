@@ -13,9 +13,10 @@ from tests.sandbox.environment import sandbox_env
 def first_command(page, kube, folder):
     text = re.search(r"```sh\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
     command = shlex.split(text.replace("\\\n", ""))
-    done = subprocess.run(command, cwd=folder, env=sandbox_env(folder, kube), capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        command, cwd=folder, env=sandbox_env(folder, kube), capture_output=True, text=True, check=False
+    )
     assert done.returncode == 0, done.stderr
-    print(done.stdout)
     return done.stdout
 
 

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from exporter import Support
+from exporter.model.features import Effect
 from tests.builders import PREFIX, node, service
 
 KEYS = "consul:index/keys:Keys"
@@ -29,6 +31,10 @@ DEFINITION = {
         ],
     },
 }
+
+
+def test_a_target_that_declares_nothing_is_given_no_restricted_route():
+    assert {each.effect for each in Support().features} == {Effect.HOLD}
 
 
 def site(name, host):

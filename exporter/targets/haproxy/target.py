@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from exporter.model.features import Feature
 from exporter.model.findings import Finding
 from exporter.model.resources import Resource
 from exporter.model.targets import BalancerPlan, Built, Review, Support, Target
@@ -15,7 +16,7 @@ _LARGE_BYTES = 768 * _MIB
 
 class HAProxy(Target):
     name = "haproxy"
-    support = Support(transports=frozenset({"TCP", "UDP"}))
+    support = Support(transports=frozenset({"TCP", "UDP"}), features=frozenset(Feature))
 
     def build(self, balancer: BalancerPlan) -> Built:
         if balancer.name not in balancer.settings.in_cluster_balancers:
