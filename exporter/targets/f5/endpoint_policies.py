@@ -41,7 +41,7 @@ def answering_irule(scheme: str, https_port: int) -> dict[str, Any]:
 
 def endpoint_policy(hosts: HostTables, application: Application) -> dict[str, Any]:
     """Each host's rules end in one that takes the rest, so a request never moves on to another host's."""
-    rules = []
+    rules: list[dict[str, Any]] = []
     for host, table in hosts.tables.items():
         labels = host.count(".") + 1 if host and host.startswith("*") else 0
         choices = [(each, path) for each in table.paths for path in _path_conditions(each.rule)]
