@@ -7,7 +7,7 @@ resource names one more secret output, which it does not have. Pulumi keeps that
 import hashlib
 import json
 from collections.abc import Iterable
-from importlib.metadata import PackageNotFoundError
+from importlib.metadata import PackageNotFoundError, requires
 
 from exporter.errors import ExporterError
 from exporter.model.resources import Resource, substituted
@@ -34,8 +34,10 @@ def plugin_version(resource: Resource) -> str | None:
         return None if resource.package == "pulumi-python" else provider_version(resource.package)
     except PackageNotFoundError:
         if extra := _EXTRAS.get(resource.package):
+            # Not by the extra's name: service-exporter is on no registry, so pip might fetch a stranger's package.
+            sdk = next(each for each in requires("service-exporter") or () if each.endswith(f'"{extra}"'))
             raise ExporterError(
-                f"the balancer {resource.balancer} needs pulumi-{resource.package}; "
-                f"install it with: pip install 'service-exporter[{extra}]'"
+                f"the balancer {resource.balancer} needs the extra {extra}; "
+                f"install it with: pip install '{sdk.partition(';')[0]}'"
             ) from None
         return None

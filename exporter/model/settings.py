@@ -1,9 +1,17 @@
 """The `exporter:` settings of a stack."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BeforeValidator, Field, ValidationError, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 from pydantic_core import PydanticKnownError
 
 from exporter.errors import ExporterError
@@ -139,6 +147,10 @@ class Balancer(Section):
         if target in target_names() and target_named(str(target)).options:
             return {OPTIONS if key == target else key: value for key, value in given.items()}
         return given
+
+    @model_serializer(mode="wrap")
+    def _name_options(self, dump: Callable[["Balancer"], dict[str, Any]]) -> dict[str, Any]:
+        return {self.target if key == OPTIONS else key: value for key, value in dump(self).items()}
 
     @field_validator("address")
     @classmethod

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from exporter.model.targets import CLOUD_ADDRESS
 from exporter.plan.result import Change
 
 # Implied by the key, or by the other fields.
@@ -26,6 +27,10 @@ def differences(change: Change) -> list[Difference]:
         for name in dict.fromkeys([*after, *before])
         if before.get(name) != after.get(name)
     ]
+
+
+def address_text(address: str) -> str:
+    return "(cloud's address)" if address == CLOUD_ADDRESS else address
 
 
 def unseen_difference(change: Change) -> str:
@@ -68,6 +73,8 @@ def _flatten(path: str, value: Any) -> Iterator[tuple[str, str]]:
                 yield from ((f"{name}.{key}", _json(item)) for key, item in (each or {}).items())
             elif name == "nodes" and not path:
                 yield from ((f"node {node['name']}", ", ".join(node["addresses"])) for node in each)
+            elif name == "address" and not path and each == CLOUD_ADDRESS:
+                yield name, "an address that the cloud chooses"
             elif name == "listeners":
                 yield from (rule for listener in each for rule in _rules(listener))
             elif name == "certificates" and not path:
@@ -99,7 +106,7 @@ def _backend(label: str, backend: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 def _rules(listener: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """By what they match, so that one new rule does not renumber the others."""
-    where = " ".join(str(listener[name]) for name in ("protocol", "address", "port") if name in listener)
+    where = " ".join(address_text(str(listener[name])) for name in ("protocol", "address", "port") if name in listener)
     for rule in listener["rules"]:
         what = "" if listener["protocol"] in ("tcp", "udp") else f" {rule.get('host', '*')}{rule.get('path', '/')}"
         match = f" ({rule['match']})" if "match" in rule else ""

@@ -7,6 +7,7 @@ from typing import Any
 from exporter.model.balancer_keys import parse_key
 from exporter.model.keys import is_service_key, marker_key, node_list_key
 from exporter.model.published import json_object
+from exporter.model.targets import CLOUD_ADDRESS
 from exporter.plan.result import Change, Plan
 from exporter.report.differences import differences, with_newer_fields
 
@@ -49,7 +50,9 @@ def _facts(change: Change, value: str | None, plan: Plan) -> list[tuple[str, str
 
 def _route_facts(route: dict[str, Any], balancer: str, owner: str) -> Iterator[tuple[str, str]]:
     for listener in route["listeners"]:
-        if address := listener.get("address"):
+        if (address := listener.get("address")) == CLOUD_ADDRESS:
+            yield f"{owner} gets a new address from the cloud", f"{owner} loses the address that the cloud gave it"
+        elif address:
             yield f"Address {address} is leased to {owner}", f"Address {address} is released by {owner}"
         for rule in listener["rules"]:
             what = _traffic(listener, rule)
@@ -71,7 +74,7 @@ def _traffic(listener: dict[str, Any], rule: dict[str, Any]) -> str:
     elif "host" in rule or "port" not in listener:
         what = f"host {rule.get('host', '*')}{'' if path == '/' else path}"
     else:
-        address = f" of {listener['address']}" if listener.get("address") else ""
+        address = f" of {listener['address']}" if listener.get("address") not in (None, CLOUD_ADDRESS) else ""
         return f"{'UDP ' if protocol == 'udp' else ''}{port}{address}"
     return f"{what} ({port})" if port else what
 

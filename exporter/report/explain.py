@@ -13,9 +13,11 @@ from exporter.model.published import json_object
 from exporter.model.routes import Backend
 from exporter.model.selectors import parse_selector
 from exporter.model.settings import suggestion
+from exporter.model.targets import CLOUD_ADDRESS
 from exporter.pipeline import Run
 from exporter.plan.result import Plan, ServedRoute
 from exporter.plan.routing.groups import exclusion
+from exporter.report.differences import address_text
 from exporter.report.table import Line
 from exporter.sources.registry import SOURCES, choose
 
@@ -134,8 +136,8 @@ def _route(served: ServedRoute, run: Run) -> Iterator[str]:
     for listener in served.route.listeners:
         port = listener.port or (balancer.https_port if listener.protocol == "https" else balancer.http_port)
         for rule in listener.rules:
-            match = "" if listener.protocol == "tcp" else f" {rule.host or 'any host'} {rule.path} ({rule.match})"
-            where = socket_text(listener.address or balancer.address, port)
+            match = f" {rule.host or 'any host'} {rule.path} ({rule.match})" if "http" in listener.protocol else ""
+            where = socket_text(address_text(listener.address or balancer.address or CLOUD_ADDRESS), port)
             yield f"route: {listener.protocol} {where}{match} -> {rule.backend}"
     if served.route.source_ranges:
         yield f"route: only for clients in {', '.join(served.route.source_ranges)}"

@@ -6,6 +6,7 @@ from typing import Any
 
 from exporter.model.claims import socket_text
 from exporter.model.targets import CLOUD_ADDRESS
+from exporter.report.differences import address_text
 from exporter.report.served import Served
 from exporter.report.table import Line
 from exporter.report.text import counted
@@ -93,7 +94,7 @@ def _cells(row: Row) -> tuple[str, ...]:
 
 
 def _where(row: Row) -> str:
-    address = row["address"] or "(cloud's address)"
+    address = address_text(row["address"] or CLOUD_ADDRESS)
     is_usual = (row["protocol"], row["port"]) in (("http", 80), ("https", 443))
     place = socket_text(row["host"] or address, row["port"]).removesuffix(f":{row['port']}" if is_usual else "")
     match = f" ({row['match']})" if row["match"] not in (None, "prefix") else ""

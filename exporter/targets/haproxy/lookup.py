@@ -50,7 +50,7 @@ def find_rule(merged: Merged, request: Request) -> Ruling:
     # A TCP port carries any protocol, and a TCP connection can be made to any frontend.
     frontend = next((each for each in there if (each.protocol == "udp") == (request.scheme == "udp")), None)
     if frontend is None:
-        return Ruling("no-listener", (f"No route listens on port {request.port} of {request.address}.",))
+        return Ruling("no-listener", (f"No route listens on port {request.port} of that address.",))
     if frontend.protocol in ("tcp", "udp"):
         reason = f"The port belongs to one {frontend.protocol.upper()} route."
         return _ruling(merged, frontend, frontend.targets[EVERYTHING], request, [reason])
