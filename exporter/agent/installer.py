@@ -124,20 +124,30 @@ class Installer:
             choice = self._last_good.choose(published, time.time(), self.rewind.history.outdated)
             if published is None and not choice.values:
                 return
-            rendered, tls = self._render(choice, self._overrides)
-            if not self.served.values:
-                _check_some_route_works(rendered)
-            if failed := {key: why for key, why in rendered.refused.items() if key not in choice.refused}:
-                self._blame(Objection(next(iter(failed.values())), failed, {}), choice, rendered)
-            elif objection := self.loader.run(Configuration(rendered, tls.listed), self.tls.for_checking(tls)):
-                self._blame(objection, choice, rendered)
-            else:
-                self._commit(choice, rendered, tls)
-                return
+            try:
+                if self._try(choice):
+                    return
+            except (ExporterError, OSError):
+                if self.rendered and (unsafe := self._last_good.unsafe_without(choice)):
+                    self.loader.shut({each.name for each in self.rendered.backends if each.source.key in unsafe})
+                raise
         raise ExporterError(f"HAProxy still refuses the files after {_MAX_ATTEMPTS} attempts; check the templates")
 
     def start_current(self) -> None:
         self.loader.start_current()
+
+    def _try(self, choice: Selection) -> bool:
+        """False if something had to be set aside, so that there is a new choice to make."""
+        rendered, tls = self._render(choice, self._overrides)
+        if not self.served.values:
+            _check_some_route_works(rendered)
+        failed = {key: why for key, why in rendered.refused.items() if key not in choice.refused}
+        objection = Objection(next(iter(failed.values())), failed, {}) if failed else None
+        if objection := objection or self.loader.run(Configuration(rendered, tls.listed), self.tls.for_checking(tls)):
+            self._blame(objection, choice, rendered)
+            return False
+        self._commit(choice, rendered, tls)
+        return True
 
     def _adopt(self, texts: dict[str, str]) -> None:
         """New templates must suit everything that is being served."""

@@ -79,6 +79,12 @@ class LastGood:
         refused = self._rejected_among(values) | unsafe
         return Selection(values, held, refused, dict(self._grace_ends), notes, review_at, sorted(unsafe), newer_routes)
 
+    def unsafe_without(self, choice: Selection) -> set[str]:
+        """The served routes that must not stay as they are if `choice` cannot be loaded."""
+        served, wanted = self._known.of_all(self.served.values), self._known.of_all(choice.values)
+        old = {key: each for key, each in served.items() if each.is_route and each is not wanted.get(key)}
+        return {*find_hazards(old, wanted, served), *choice.unsafe} & served.keys() - self.served.refused.keys()
+
     def _without_consul(self, is_empty: bool) -> Selection:
         served, notes = self.served, []
         if is_empty and served.values:

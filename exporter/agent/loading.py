@@ -1,9 +1,11 @@
 """Makes a rendering the one that runs: through HAProxy's runtime API if that can do it, and else by a reload."""
 
 import logging
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
-from exporter.agent.admin import CommandRefused
+from exporter.agent.admin import Command, CommandRefused, open_session, server_health
 from exporter.agent.certificate_list import CERTIFICATE_LIST
 from exporter.agent.generations import Folder
 from exporter.agent.patching import Configuration, NeedsReload
@@ -56,6 +58,14 @@ class FileLoader:
             generation = self._folder.path / self._folder.current.readlink()
             self._runner.load(generation, self._written.rendered.backends if self._written else [], True)
             self._running = self._written
+
+    def shut(self, backends: Collection[str]) -> None:
+        """Takes these backends' servers out of the running HAProxy until its next reload, which needs no disk."""
+        self._running = None
+        with suppress(OSError, CommandRefused), open_session(self._folder.path) as session:
+            for backend, server in server_health(self._folder.path, backends):
+                session.run(Command(("set", "server", f"{backend}/{server}", "state", "maint")))
+            log.warning("shut %s: they are unsafe without the change that cannot be loaded", ", ".join(backends))
 
     def _patch(self, running: Configuration, wanted: Configuration) -> bool:
         if not isinstance(self._runner, Supervisor):

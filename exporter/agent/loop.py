@@ -155,8 +155,10 @@ class AgentLoop:
         reading, times_back = self._latest
         went_back, self._times_back = times_back > self._times_back, times_back
         problem = _attempt(lambda: installer.follow(reading, went_back))
-        if problem or not installer.rendered:
+        if (problem or not installer.rendered) and not self._runner.serving:
             problem = " ".join(filter(None, [problem, _attempt(installer.start_current)])) or None
+            if self._runner.serving:
+                self._wakes.put(None)  # The files may be older than what HAProxy was last given at run time.
         now = time.monotonic()
         if installer.reloads != reloads:
             self._updated_at, self._update_seconds = time.time(), now - started

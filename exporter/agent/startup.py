@@ -25,6 +25,7 @@ from exporter.consul.client import ConsulClient
 from exporter.consul.connection import ConsulConnection
 from exporter.consul.follower import keys_under
 from exporter.errors import ExporterError
+from exporter.garbage import collect_less
 from exporter.probes import parse_listen
 from exporter.targets.haproxy.reader import Reader
 from exporter.targets.haproxy.rendering import Renderer, RenderOptions, check_options
@@ -63,6 +64,7 @@ def run_agent(options: AgentOptions) -> None:
         _install_once(installer, ConsulClient(connection), renderer.reader.prefix, folder)
         return
 
+    collect_less()
     with ExitStack() as running:
         counters, udp = RouteCounters(), None
         if access_log := options.access_log and AccessLog(options.access_log, folder.path):

@@ -79,8 +79,7 @@ class TlsChooser:
         self._files.keep_only([each.path for each in self.served.listed if not each.files])
 
     def choose(self, rendered: Rendered) -> TlsChoice:
-        sources = dict.fromkeys(source for each in rendered.tls_hosts.values() for source in each)
-        opened = self._keyring.open_all([each.sealed for source in sources for each in source.route.certificates])
+        opened = self._keyring.open_all([each.sealed for s in _tls_sources(rendered) for each in s.route.certificates])
         notes: list[str] = []
         secrets = {
             host: secret
@@ -101,7 +100,7 @@ class TlsChooser:
     def _secret_for(
         self, host: str, sources: Sequence[ClusterRoute], opened: Mapping[str, Unsealed | str], notes: list[str]
     ) -> SecretInUse | None:
-        offers = [(s.route.namespace, each) for s in sources for each in s.route.certificates if host in each.hosts]
+        offers = [(each.route.namespace, each.certificates[host]) for each in sources if host in each.certificates]
         if not offers:
             return None
         last = self.served.secrets.get(host)
@@ -137,7 +136,11 @@ class TlsChooser:
         usable = self._folder.usable
         by_name = {host: each for each in reversed(usable) for host in each.hosts}
         default = usable[0] if self._folder.found.has_default else None
-        for host, sources in sorted(rendered.tls_hosts.items()):
+        # A plain host also gets HTTPS requests when another Ingress's wildcard covers it, but has not asked for them.
+        listeners = (each for s in _tls_sources(rendered) for each in s.route.listeners if each.protocol == "https")
+        asked = {rule.host for listener in listeners for rule in listener.rules}
+        for host in sorted(host for host in rendered.tls_hosts if host in asked):
+            sources = rendered.tls_hosts[host]
             objects, wildcard = list(dict.fromkeys(each.route.object for each in sources)), wildcard_of(host)
             if secret := secrets.get(host) or (None if host in excluded.get(wildcard, ()) else secrets.get(wildcard)):
                 label, expires = f"Secret {secret.namespace}/{secret.name}", self._pairs[secret.digest].expires
@@ -149,6 +152,10 @@ class TlsChooser:
                 yield LiveCertificate(host, objects, default.name, default.expires, problem)
             else:
                 yield LiveCertificate(host, objects, None, None, "has no certificate, so handshakes fail")
+
+
+def _tls_sources(rendered: Rendered) -> set[ClusterRoute]:
+    return {source for sources in rendered.tls_hosts.values() for source in sources}
 
 
 def _excluded(

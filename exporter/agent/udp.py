@@ -63,10 +63,12 @@ class UdpProxy:
             self._sockets.pop(place).close()
 
     def tend(self) -> None:
-        self._ending = [each for each in self._ending if each.alive]
-        if self._active and not self._active.alive:
+        ended = [each for each in (self._active, *self._ending) if each and not each.alive]
+        self._ending = [each for each in self._ending if each not in ended]
+        if self._active and self._active in ended:
             log.warning("nginx ended with status %s; starting it again", self._active.returncode)
             self._active = None
+        if ended:
             self._end_strays()
         if self._text and not self._active and time.monotonic() > self._started_at + RESTART_SECONDS:
             self._replace()
@@ -101,9 +103,11 @@ class UdpProxy:
 
     def _end_strays(self) -> None:
         """The worker of a killed nginx, or the nginx of a killed agent, would go on serving its old routes."""
-        for pid, _ in self._processes():
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+        masters = {each.pid for each in (self._active, *self._ending) if each}
+        for pid, parent in self._processes():
+            if masters.isdisjoint((pid, parent)):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
 
     def _processes(self) -> Iterator[tuple[int, int]]:
         """The id and parent of each nginx that runs in the agent's folder."""

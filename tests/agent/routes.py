@@ -18,6 +18,9 @@ from exporter.sealing import generate_key, seal
 from tests.rig.balancer import ROOT
 from tests.rig.servers import eventually
 
+# What the DaemonSet and the systemd unit grant.
+CONFINED = ["setpriv", "--no-new-privs", "--bounding-set=-all,+net_bind_service,+net_admin,+net_raw"]
+
 
 def on_pods(service, port, addresses, **fields):
     """`addresses` may map each to its weight."""
@@ -30,7 +33,7 @@ def ingress_key(ref, cluster="a"):
     return f"{ROOT}{cluster}/routes/ingress/{ref}"
 
 
-def ingress_route(ref, backend, *rules, cluster="a", tls=False, **fields):
+def ingress_to(ref, backend, *rules, cluster="a", tls=False, **fields):
     """Each rule is a host, or the fields of a Rule."""
     namespace, name = ref.split("/")
     made = tuple(Rule(backend="web", **({"host": each} if isinstance(each, str) else each)) for each in rules)

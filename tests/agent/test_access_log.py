@@ -7,7 +7,7 @@ import signal
 from http.client import HTTPConnection
 
 from exporter.agent.access_log import LogFile
-from tests.agent.routes import ingress_route, metric, on_pods
+from tests.agent.routes import ingress_to, metric, on_pods
 from tests.rig.balancer import NODE, route, tcp
 from tests.rig.servers import eventually, fetch
 from tests.sandbox import free_port
@@ -29,7 +29,7 @@ def send_many(live, count, path="/"):
 def test_each_request_and_connection_is_one_line_and_the_file_can_be_rotated(live):
     web, port, file = live.app("web"), free_port(), live.folder / "access.log"
     live.publish(live.cluster(), route("db", web.port, listener=tcp(port)))
-    live.publish(ingress_route("shop/web", on_pods("shop/web", web.port, [NODE]), "web.test"))
+    live.publish(ingress_to("shop/web", on_pods("shop/web", web.port, [NODE]), "web.test"))
     agent = live.agent("--access-log", file).ready()
     live.get(path='/a"b\\c?token=hidden', source="127.0.8.8")
     [request] = eventually(lambda: entries(file))

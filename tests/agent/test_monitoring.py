@@ -13,7 +13,7 @@ from exporter.agent.live import LiveBackend, LiveCertificate, LiveHealth, LiveRo
 from exporter.agent.status_page import status_page
 from exporter.errors import ExporterError
 from exporter.model.routes import HealthCheck
-from tests.agent.routes import ingress_route, metric, on_pods
+from tests.agent.routes import ingress_to, metric, on_pods
 from tests.rig.balancer import NODE, route, tcp
 from tests.rig.servers import eventually, fetch
 from tests.sandbox import free_port
@@ -71,13 +71,15 @@ def test_live_health_and_the_page_say_why_servers_fail(live):
 
 
 def test_the_page_keeps_tenants_text_as_text_and_needs_nothing_from_outside():
+    now = datetime.now(UTC)
+
     def page_with(text):
         backend = LiveBackend(text, text, text, 1, text, [LiveServer(text, text, "down", text)])
         routes = [
             LiveRoute(f"Ingress/{text}", text, text, True, refused, [text], [backend]) for refused in (None, text)
         ]
         hosts = [LiveCertificate(text, [text], text, None, text)]
-        return Page(status_page(LiveHealth(text, False, text, [text], [text], routes, hosts), datetime.now(UTC)).text)
+        return Page(status_page(LiveHealth(text, False, text, [text], [text], routes, hosts), now).text)
 
     hostile = """"'></title></script><img src=x onerror=alert(1)>{{ 7 * 7 }}&amp;"""
     plain, page = page_with("plain"), page_with(hostile)
@@ -91,8 +93,8 @@ def test_each_route_has_its_own_counters_and_they_survive_a_reload(live):
     web, port = live.app("web"), free_port()
     shared = on_pods("shop/pods", web.port, [NODE])
     live.publish(live.cluster(), route("web", web.port), route("db", web.port, listener=tcp(port)))
-    live.publish(*(ingress_route(f"shop/{name}", shared, f"{name}.test") for name in ("one", "two")))
-    live.publish(ingress_route("shop/empty", on_pods("shop/none", 1, []), "empty.test"))
+    live.publish(*(ingress_to(f"shop/{name}", shared, f"{name}.test") for name in ("one", "two")))
+    live.publish(ingress_to("shop/empty", on_pods("shop/none", 1, []), "empty.test"))
     agent = live.agent().ready()
     web.health = 500
 

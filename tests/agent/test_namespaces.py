@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from tests.agent.routes import CONFINED
 from tests.builders import endpoint_slice, ingress, load_balancer, node, service
 from tests.rig.namespaces import Lan
 from tests.rig.servers import App, Relay, eventually, fetch, throughout
@@ -13,8 +14,6 @@ pytestmark = pytest.mark.root
 
 VIP = "192.0.2.100"
 POOLS = {"edge": ["192.0.2.110-192.0.2.119", "2001:db8::110/124"]}
-# What the DaemonSet and the systemd unit grant.
-CONFINED = ["setpriv", "--no-new-privs", "--bounding-set=-all,+net_bind_service,+net_admin,+net_raw"]
 
 
 def app(rig, host, name, address, port):

@@ -3,7 +3,7 @@
 import sys
 
 from exporter.model.routes import Cookie
-from tests.agent.routes import ingress_route, on_pods
+from tests.agent.routes import ingress_to, on_pods
 from tests.rig.balancer import NODE
 from tests.sandbox import free_port
 
@@ -20,7 +20,7 @@ RESTRICTIONS = {
 def test_it_never_serves_a_route_without_its_restriction(live, released):
     plain = on_pods("shop/web", live.app("web").port, [NODE])
     newer = plain.model_copy(update={"cookie": Cookie(name="sticky")})
-    live.publish(live.cluster(), *(ingress_route(f"shop/{name}", plain, f"{name}.test") for name in RESTRICTIONS))
+    live.publish(live.cluster(), *(ingress_to(f"shop/{name}", plain, f"{name}.test") for name in RESTRICTIONS))
     port = free_port()
     main = f"import exporter.cli.main as cli; assert cli.__file__.startswith({str(released)!r}); cli.main()"
     command = [sys.executable, "-c", main, *live.command("--listen", f"127.0.0.1:{port}")[1:]]
@@ -31,7 +31,7 @@ def test_it_never_serves_a_route_without_its_restriction(live, released):
     names = [f"{prefix}{name}" for prefix in ("", "new-") for name in RESTRICTIONS]
     for name in names:
         rule, fields = RESTRICTIONS[name.removeprefix("new-")]
-        live.publish(ingress_route(f"shop/{name}", newer, {"host": f"{name}.test"} | rule, **fields))
-    live.publish(ingress_route("shop/unrestricted", newer, "unrestricted.test"))
+        live.publish(ingress_to(f"shop/{name}", newer, {"host": f"{name}.test"} | rule, **fields))
+    live.publish(ingress_to("shop/unrestricted", newer, "unrestricted.test"))
     live.until(lambda: live.get("unrestricted.test").name == "web")
     assert {live.get(f"{name}.test").status for name in names} <= {403, 404, 503}

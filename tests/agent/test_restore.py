@@ -10,8 +10,8 @@ import pytest
 
 from exporter.agent.rewind import History, Rewind
 from exporter.consul.client import KeyValue
-from exporter.consul.follower import Reading
-from tests.agent.routes import ingress_route, metric, on_pods
+from exporter.consul.follower import WAIT_SECONDS, Reading
+from tests.agent.routes import ingress_to, metric, on_pods
 from tests.rig.balancer import NODE, route, route_key, tcp
 from tests.rig.servers import eventually, fetch, throughout
 from tests.sandbox import BIN, ConsulServer, free_port
@@ -59,7 +59,7 @@ def test_after_a_restore_the_newer_routes_stay_until_the_stack_has_run(live):
         live.until(lambda: answering() == "pay")
 
         snapshot("restore")
-        eventually(lambda: agent.warned("Consul went back"), 60)
+        eventually(lambda: agent.warned("Consul went back"), WAIT_SECONDS + 20)
         assert metric(agent, "outdated_keys") == 2
         throughout(lambda: answering() == "pay", 3.5)
         agent.stop()
@@ -78,7 +78,7 @@ def test_after_a_restore_the_newer_routes_stay_until_the_stack_has_run(live):
 def test_on_a_full_disk_haproxy_starts_again_and_takes_what_it_can_at_run_time(live):
     disk, backend = live.folder / "disk", on_pods("shop/web", live.app("web").port, [NODE])
     disk.mkdir()
-    live.publish(live.cluster(), ingress_route("shop/web", backend, "web.test"))
+    live.publish(live.cluster(), ingress_to("shop/web", backend, "web.test"))
     # The mount is the agent's alone, and ends with it.
     mounted = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=1m none "$0" && exec "$@"', disk]
     agent = live.agent("--access-log", disk / "access.log", name="disk", wrapper=mounted).ready()
@@ -88,7 +88,7 @@ def test_on_a_full_disk_haproxy_starts_again_and_takes_what_it_can_at_run_time(l
         for _ in range(300):
             filler.write(bytes(4096))
 
-    live.publish(ingress_route("shop/web", backend, "moved.test"))
+    live.publish(ingress_to("shop/web", backend, "moved.test"))
     eventually(lambda: live.get("moved.test").status == 200 and "No space left" in agent.status()["update"])
     eventually(lambda: agent.warned("lines of the access log are dropped"))
     [first] = agent.children("haproxy")
@@ -96,7 +96,12 @@ def test_on_a_full_disk_haproxy_starts_again_and_takes_what_it_can_at_run_time(l
     eventually(lambda: agent.children("haproxy") not in ([], [first]) and live.get("moved.test").status == 200)
     assert live.get().status == 404
 
+    # A restriction that needs new files cannot be loaded, so the route is shut.
+    live.publish(ingress_to("shop/web", backend, "moved.test", source_ranges=("127.0.8.8/32",)))
+    eventually(lambda: live.get("moved.test").status == 503)
+
     (inside / "filler").unlink()
     agent.process.send_signal(signal.SIGHUP)
     eventually(lambda: agent.status()["update"] == "ok")
+    live.until(lambda: [live.get("moved.test", source=each).status for each in ("127.0.8.8", None)] == [200, 403])
     assert "moved.test" in (inside / "current/paths.map").read_text()

@@ -15,7 +15,7 @@ from exporter.agent.unsealing import Keyring
 from exporter.model.routes import HealthCheck
 from exporter.targets.haproxy.reader import Reader
 from exporter.targets.haproxy.rendering import Renderer, RenderOptions
-from tests.agent.routes import ingress_route, issue, metric, never_failing, on_pods, sealed, write_private_key
+from tests.agent.routes import ingress_to, issue, metric, never_failing, on_pods, sealed, write_private_key
 from tests.builders import PREFIX
 from tests.rig.balancer import NODE, group, route, tcp, write_files
 from tests.rig.namespaces import Namespace
@@ -67,7 +67,7 @@ class RandomRoutes:
         for (cluster, ref), (rules, certificates) in self.ingresses.items():
             ns = ref.partition("/")[0]
             backend = on_pods(f"{ns}/web", self.port, self.pods[cluster, ns])
-            values |= ingress_route(
+            values |= ingress_to(
                 ref, backend, *rules, cluster=cluster, tls=True, shared=True, certificates=certificates
             )
         return values
@@ -130,7 +130,7 @@ def test_a_rolling_update_of_100_pods_fails_no_request_and_reloads_nothing(live)
     live.callback(lambda: stop_all(pods.values()))
 
     def publish(addresses):
-        live.publish(ingress_route("shop/web", on_pods("shop/web", port, addresses), "web.test"))
+        live.publish(ingress_to("shop/web", on_pods("shop/web", port, addresses), "web.test"))
 
     live.publish(live.cluster())
     publish(old)
@@ -157,14 +157,14 @@ def stop_all(servers):
 
 def test_a_new_ingress_for_a_served_service_and_its_rename_need_no_reload(live):
     backend = on_pods("shop/web", live.app("web").port, [NODE])
-    live.publish(live.cluster(), ingress_route("shop/first", backend, "first.test"))
+    live.publish(live.cluster(), ingress_to("shop/first", backend, "first.test"))
     agent = live.agent().ready()
-    live.publish(created := ingress_route("shop/web", backend, "web.test"))
+    live.publish(created := ingress_to("shop/web", backend, "web.test"))
     eventually(lambda: live.get().name == "web")
     with never_failing(live.get):
         live.consul.delete(*created)
         eventually(lambda: metric(agent, "held_routes") == 1)
-        live.publish(ingress_route("shop/renamed", backend, "web.test"))
+        live.publish(ingress_to("shop/renamed", backend, "web.test"))
         eventually(lambda: [each["object"] for each in agent.status()["routes"]][1:] == ["Ingress/shop/renamed"])
         eventually(lambda: metric(agent, "held_routes") == 0)
     assert agent.status()["reloads"] == 1

@@ -8,7 +8,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from exporter.agent.live import fetch_health
 from tests.agent.routes import (
     ingress_key,
-    ingress_route,
+    ingress_to,
     issue,
     metric,
     never_failing,
@@ -28,7 +28,7 @@ def secure(live):
 
     def secure(ref, hosts, *certificates):
         backend = on_pods(f"{ref.partition('/')[0]}/web", port, [NODE])
-        live.publish(ingress_route(ref, backend, *hosts.split(), tls=True, certificates=certificates))
+        live.publish(ingress_to(ref, backend, *hosts.split(), tls=True, certificates=certificates))
 
     return secure
 

@@ -11,10 +11,13 @@ import dns.exception
 import dns.message
 import dns.query
 import dns.rrset
+import pytest
 
 from exporter.model.routes import Backend, HealthCheck, Listener, Route, Rule, encode
-from tests.rig.balancer import route, route_key
-from tests.rig.servers import eventually
+from tests.agent.routes import CONFINED
+from tests.rig.balancer import route, route_key, running
+from tests.rig.namespaces import Namespace
+from tests.rig.servers import Relay, eventually
 from tests.sandbox import free_port
 
 NODES = ["127.0.1.1", "127.0.1.2"]
@@ -60,9 +63,9 @@ def dns_route(port, node_port, **fields):
     return {route_key("dns"): encode(Route(version=1, **names, listeners=listeners, backends=backends, **fields))}
 
 
-def resolve(send, port, source=None):
+def resolve(send, port, source=None, address="127.0.0.1"):
     try:
-        reply = send(dns.message.make_query("shop.test", "A"), "127.0.0.1", 1, port, source)
+        reply = send(dns.message.make_query("shop.test", "A"), address, 1, port, source)
     except (dns.exception.DNSException, OSError, EOFError):
         return None
     return reply.answer[0][0].address
@@ -93,11 +96,13 @@ def test_dns_is_answered_over_udp_and_tcp_on_one_address_and_still_after_a_node_
 
     # The worker of a killed nginx must not go on serving without the new restriction.
     [first] = agent.children("nginx")
+    [worker] = running("nginx", first)
     os.kill(first, signal.SIGKILL)
     live.publish(dns_route(port, node_port, source_ranges=("127.0.8.1/32",)))
-    eventually(lambda: resolve(dns.query.udp, port, "127.0.8.2") is None)
+    eventually(lambda: "127.0.8.1" in (live.folder / "agent/current/nginx.conf").read_text())
+    eventually(lambda: worker not in running("nginx"))
+    eventually(lambda: all(resolve(dns.query.udp, port, "127.0.8.2") is None for _ in range(3)))
     eventually(lambda: resolve(dns.query.udp, port, "127.0.8.1") == NODES[1])
-    assert resolve(dns.query.udp, port, "127.0.8.2") is None
 
     # The next agent takes the port over from the nginx that a killed one left.
     agent.process.kill()
@@ -121,3 +126,19 @@ def test_a_udp_port_that_is_taken_affects_nothing_else(live):
         eventually(lambda: agent.warned("this host cannot bind it"))
         assert (resolve(dns.query.tcp, port), live.get().name) == (NODES[0], "web")
     eventually(lambda: resolve(dns.query.udp, port))
+
+
+@pytest.mark.root
+def test_a_confined_standby_answers_as_soon_as_it_gets_the_address(live):
+    host, live.http = Namespace(live), ("192.0.2.100", 80)
+    live.publish(live.cluster(), dns_route(53, 30053))
+    with host.entered():
+        live.serve(NameServer(NODES[0], 30053))
+        relay = Relay(live.consul.port)
+        agent = live.agent(consul_address=f"127.0.0.1:{relay.port}", wrapper=CONFINED)
+    live.serve(relay)
+    eventually(lambda: agent.children("nginx"))
+    host.ip("address add 192.0.2.100/32 dev lo")
+    with host.entered():
+        assert eventually(lambda: resolve(dns.query.udp, 53, address="192.0.2.100")) == NODES[0]
+        assert agent.ready().status()["warnings"] == []

@@ -79,6 +79,16 @@ def write_files(folder, files):
     return folder / "haproxy.cfg"
 
 
+def running(program, parent=r"\d+"):
+    """The ids of a program's live processes."""
+    found = []
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            if re.match(rf"\d+ \({program}\) [^Z] {parent} ", Path("/proc", pid, "stat").read_text(errors="replace")):
+                found.append(int(pid))
+    return found
+
+
 class Agent:
     def __init__(self, command, port, log, env):
         self.port, self._log = port, log
@@ -108,12 +118,7 @@ class Agent:
         return self
 
     def children(self, program):
-        found = []
-        for stat in Path("/proc").glob("[0-9]*/stat"):
-            with contextlib.suppress(OSError):
-                if re.match(rf"\d+ \({program}\) [^Z] {self.process.pid} ", stat.read_text(errors="replace")):
-                    found.append(int(stat.parent.name))
-        return found
+        return running(program, self.process.pid)
 
     def stop(self):
         self.process.terminate()

@@ -1,6 +1,8 @@
 """The agent as a DaemonSet."""
 
 import json
+import subprocess
+import sys
 
 from exporter.consul.connection import ConsulConnection
 from exporter.model.settings import parse_settings
@@ -72,3 +74,32 @@ def test_a_toleration_may_leave_fields_empty_as_kubernetes_allows(kube):
 
 def test_only_the_named_clusters_run_it():
     assert manifests(ConsulConnection("http://127.0.0.1:1"), clusters=["other"]) == []
+
+
+def test_private_keys_are_mounted_and_what_they_open_stays_in_memory(kube):
+    pod = stored_pod(kube, manifests(ConsulConnection("http://127.0.0.1:1"), privateKeySecret="keys", accessLog=True))
+    [container] = pod["containers"]
+    volumes = {each["name"]: each for each in pod["volumes"]}
+    [mount] = [each["mountPath"] for each in container["volumeMounts"] if each["name"] == "private-keys"]
+    assert container["command"][-4:] == ["--private-key", mount, "--access-log", "-"]
+    assert volumes["private-keys"]["secret"] == {"secretName": "keys", "defaultMode": 0o400}
+    assert volumes["state"]["emptyDir"] == {"medium": "Memory"}
+
+
+def test_without_a_new_setting_it_is_byte_for_byte_the_released_one(released):
+    every = {"tokenSecret": "t", "consulTlsSecret": "ca", "certificatesSecret": "tls", "templatesConfigMap": "tuning"}
+    every |= {"interface": "eth1", "peers": ["192.0.2.11"], "nodeSelector": {"edge": "true"}}
+    program = """if True:
+        import json, sys
+        from exporter.balancer.daemonset import agent_manifests
+        from exporter.consul.connection import ConsulConnection
+        from exporter.settings import parse_settings
+        for each in json.load(sys.stdin):
+            edge = {"address": "127.0.0.1", "kubernetes": each}
+            settings = parse_settings({"clusterId": "prod", "balancers": {"edge": edge}})
+            print(json.dumps(agent_manifests("edge", settings, ConsulConnection("http://127.0.0.1:1"))))
+    """
+    cases = json.dumps([{"image": IMAGE} | each for each in ({}, every)])
+    done = subprocess.run([sys.executable, "-c", program], cwd=released, input=cases, capture_output=True, text=True)
+    ours = [json.dumps(manifests(ConsulConnection("http://127.0.0.1:1"), **each)) for each in ({}, every)]
+    assert done.stdout.splitlines() == ours, done.stderr

@@ -50,11 +50,11 @@ def test_weights_are_shares_whatever_the_node_counts_and_zero_drains(live):
     assert answers["a"] / 1500 == pytest.approx(0.75, abs=0.05)
 
     live.publish(cluster_b(0))
-    eventually(lambda: agent.status()["reloads"] == 2)
+    eventually(lambda: agent.status()["runtime_updates"])
     live.until(lambda: live.count(100) == {"a": 100})
     live.until(lambda: live.get("lonely.test").name == "b")
     shares = {each["object"]: [part["weight"] for part in each["backends"]] for each in agent.status()["routes"]}
-    assert shares["Service/shop/web"] == [75, 0]
+    assert (shares["Service/shop/web"], agent.status()["reloads"]) == ([75, 0], 1)
 
 
 def test_shares_hold_for_three_nodes_against_a_thousand_of_which_two_answer(rig):
