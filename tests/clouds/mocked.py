@@ -79,10 +79,11 @@ def _main():
 
     resources, outputs = pickle.load(sys.stdin.buffer)
     used, seen = list(references([outputs, *(each.inputs for each in resources)])), []
+    classes = {each.type: _classes(each.type) for each in resources}  # Here, since mocks run in several threads.
 
     class Mocks(pulumi.runtime.Mocks):
         def new_resource(self, args):
-            made, inputs = _classes(args.typ)
+            made, inputs = classes[args.typ]
             wanted = {each.output for each in used if each.resource == (args.typ, args.name)} - {"id"}
             problems = list(_problems(inputs, args.inputs, args.name, as_text=args.typ.startswith("pulumi:")))
             problems += [f"{args.name} has no output {each}" for each in wanted - _types.resource_types(made).keys()]
