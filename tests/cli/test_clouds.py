@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 from pathlib import Path
 
@@ -99,14 +100,14 @@ def test_a_missing_sdk_is_one_line_that_says_what_to_install(target):
         ("alibaba", "ALIBABA_CLOUD_ACCESS_KEY_SECRET"),
     ],
 )
-def test_init_sets_a_project_up_for_its_target(target, variable, run, tmp_path):
+def test_the_documented_init_sets_a_project_up_like_the_example(target, variable, run, tmp_path):
     config = example(target, hostSharing="namespace")
-    settings = [word for key, value in config.items() for word in ("--set", f"{key}={json.dumps(value)}")]
-    result = run("init", "--stack", "prod", *settings)
+    documented = re.search(r"```sh\n(.*?)```", (ROOT / f"docs/targets/{target}.md").read_text(), re.DOTALL)[1]
+    result, fleet = run(*shlex.split(documented.replace("\\\n", ""))[1:]), tmp_path / "fleet"
     assert result.returncode == 0, result.output
-    assert load_config("prod", (), tmp_path).settings == config_from(config, tmp_path, None, None).settings
-    assert f"[{target}]\n" in (tmp_path / "requirements.txt").read_text()
-    workflow = (tmp_path / ".github/workflows/up.yml").read_text()
+    assert load_config("prod", (), fleet).settings == config_from(config, fleet, None, None).settings
+    assert f"[{target}]\n" in (fleet / "requirements.txt").read_text()
+    workflow = (fleet / ".github/workflows/up.yml").read_text()
     assert f"secrets.UP_{variable}" in workflow and 'PULUMI_SKIP_CHECKPOINTS: "true"' not in workflow
-    assert variable in (tmp_path / "clusters/prod/watch.yaml").read_text()
-    assert ("- secrets" in (tmp_path / "clusters/prod/rbac.yaml").read_text()) == (target == "f5")
+    assert variable in (fleet / "clusters/prod/watch.yaml").read_text()
+    assert ("- secrets" in (fleet / "clusters/prod/rbac.yaml").read_text()) == (target == "f5")

@@ -17,7 +17,7 @@ from inspect import Parameter, signature
 from tests.clouds.installed import installed
 from tests.sandbox import ROOT
 
-_SECRET = "4dabf18193072939515e22adb298388d"
+SECRET = "4dabf18193072939515e22adb298388d"
 
 
 def declared_under_mocks(built):
@@ -44,7 +44,7 @@ def _classes(token):
 def _problems(kind, value, place, as_text=False):
     from pulumi import _types
 
-    if isinstance(value, dict) and _SECRET in value:
+    if isinstance(value, dict) and SECRET in value:
         value = value["value"]
     kind = _types.unwrap_type(kind)
     origin = typing.get_origin(kind) or kind

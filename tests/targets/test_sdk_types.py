@@ -6,7 +6,7 @@ import pytest
 
 from exporter.model.resources import Resource
 from tests.clouds.everything import everything
-from tests.clouds.mocked import declared_under_mocks
+from tests.clouds.mocked import SECRET, declared_under_mocks
 
 pytestmark = pytest.mark.slow
 
@@ -19,6 +19,8 @@ def test_inputs_and_outputs_are_the_sdks(target, kinds):
     assert [problem for each in declared for problem in each["problems"]] == []
     assert len(declared) == len(result.built.resources) and len({each["type"] for each in declared}) == kinds
     assert all("edge/device" in each["provider"] for each in declared if each["type"].startswith("f5bigip:"))
+    keys = [value for each in declared for value in each["inputs"].values() if "PRIVATE KEY" in str(value)]
+    assert [SECRET in each and isinstance(each, dict) for each in keys] == [True] * (target == "f5")
 
 
 def test_the_check_sees_what_the_sdks_let_through():

@@ -14,7 +14,7 @@ from exporter.targets.cloud.sites import Branch
 SERVER_GROUP = "alicloud:nlb/serverGroup:ServerGroup"
 ATTACHMENT = "alicloud:nlb/serverGroupServerAttachment:ServerGroupServerAttachment"
 
-CHECK_PATHS = re.compile(r".{1,80}")
+CHECK_PATHS = re.compile(r"[-A-Za-z0-9/.%?#&=_;~!()*\[\]@$^:',+]{1,80}")
 _CHECK_DOMAIN = re.compile(r"[-a-z0-9.]{1,80}")
 _PROVIDER_ID = re.compile(r"(alicloud://)?[-a-z0-9]+\.(?P<instance>i-[a-z0-9]+)")
 _MOST_WEIGHT = 100

@@ -46,7 +46,7 @@ class AlibabaTarget(CloudTarget):
     )
 
     def own_objections(self, route: Route, balancer: Balancer) -> Iterator[Objection]:
-        yield from unusable_checks(route, CHECK_PATHS, "of at most 80 characters")
+        yield from unusable_checks(route, CHECK_PATHS, "of at most 80 characters, as a URL has them")
         if any(listener.address is None for listener in route.listeners):
             yield Objection("an NLB has no address for objects to share; use a Service of type: LoadBalancer")
         if route.source_ranges and not _ranges(route):

@@ -115,6 +115,9 @@ def _forwarding(name: str, address: str, entrance: Entrance, application: Applic
     service: dict[str, Any] = {"pool": application.pool_of(branch, udp=entrance.protocol == "udp")["use"]}
     if ranges := branch.route.source_ranges:
         service["virtualAddresses"] = [[address, each] for each in ranges if (":" in each) == (":" in address)]
+        if not service["virtualAddresses"]:
+            problem = f"none of its source ranges has the IP version of {address}, so nobody is let in there"
+            application.assembly.findings.warn(branch.route.object, f"{problem}; add one")
     if seconds := branch.backend.affinity:
         sticky = {"persistenceMethod": "source-address", "duration": seconds}
         service["persistenceMethods"] = [application.add("Persist", name, sticky)]

@@ -53,7 +53,7 @@ class PoolMaker:
                 "address": each.address,
                 "protocolPort": each.port,
                 "weight": each.weight,
-                "monitorPort": check.port,
+                "monitorPort": None if check.port == each.port else check.port,
                 "subnetId": self.assembly.plan.options.member_subnet_id,
             }
             for each in servers_of(backend, self.assembly.plan, _MOST_WEIGHT)

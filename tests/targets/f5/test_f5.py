@@ -55,6 +55,7 @@ def test_services_listen_on_pool_addresses_without_as3s_defaults():
 def test_ranges_of_the_other_ip_version_alone_do_not_open_the_port():
     result = planned("f5", [load_balancer("shop/db", 30500, loadBalancerSourceRanges=["2001:db8::/32"])])
     assert list(f5_services(result)) == [("Service_HTTP", 80)]
+    assert "nobody is let in" in result.warnings["Service/shop/db"]
 
 
 def test_nodes_weigh_as_many_pods_as_they_hold_and_the_local_policy_probes_kube_proxy():
