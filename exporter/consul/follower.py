@@ -4,7 +4,6 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Generic, TypeVar
@@ -70,6 +69,7 @@ class ConsulFollower(Generic[T]):
     def _follow(self) -> None:
         client, wait, backoff = None, 0, Backoff(0.2, LONGEST_RETRY_SECONDS)
         while not self._stopped.is_set():
+            asked = time.monotonic()
             try:
                 # Connecting anew after a failure reads a rotated token or certificate.
                 client = client or ConsulClient(self._connect(), retries=0)
@@ -83,8 +83,9 @@ class ConsulFollower(Generic[T]):
             else:
                 backoff.failures = 0
                 # A restore ends a query with the old answer, and the next one then waits for an index that is gone.
-                # So a long wait only ever follows a short one in which nothing happened.
-                wait = WAIT_SECONDS if wait == SHORT_WAIT_SECONDS and not reading.changed else SHORT_WAIT_SECONDS
+                # So a long wait only ever follows a short one that ran its full time, and in which nothing happened.
+                was_quiet = wait == SHORT_WAIT_SECONDS <= time.monotonic() - asked and not reading.changed
+                wait = WAIT_SECONDS if was_quiet else SHORT_WAIT_SECONDS
                 self._stopped.wait(self._pause)
 
     def _answered(self, reading: Reading[T], url: str) -> None:
@@ -120,11 +121,7 @@ def _list_keys(client: ConsulClient, prefix: str, before: Reading[KeyValue] | No
     names, index = client.names(prefix, index_to_pass(before, wait), wait)
     if index == before.index and len(names) == len(before.entries):
         return KeyListing(list(before.entries.values()), index)
-    # Newer versions of Consul refuse some prefixes that are no key's whole name. A real fault shows again below.
-    with suppress(ExporterError):
-        if names and index > before.index and (listing := reread(client, before.entries, before.index, names, index)):
-            return listing
-    return client.list(prefix)
+    return reread(client, before.entries, before.index, names, index) or client.list(prefix)
 
 
 def _is_older(entries: Mapping[str, KeyValue], index: int, changed: frozenset[str], before: Reading[KeyValue]) -> bool:

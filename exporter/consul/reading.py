@@ -22,16 +22,20 @@ def read_published(client: ConsulClient, settings: Settings) -> Published:
 
 def read_keys(client: ConsulClient, settings: Settings) -> list[KeyValue]:
     """Every cluster's."""
+    entries = client.list(f"{settings.kv_prefix}/").entries
+    check_readable(client, settings)
+    return entries
+
+
+def check_readable(client: ConsulClient, settings: Settings) -> None:
+    """Before 1.11, Consul does not say that it filtered a list. A plain read of each part is refused instead."""
     prefix, cluster_id = settings.kv_prefix, settings.cluster_id
-    entries = client.list(f"{prefix}/").entries
-    # Before 1.11, Consul does not say that it filtered a list. A plain read of each part is refused instead.
     parts = [f"{prefix}/services/", f"{prefix}/balancers/"]
     parts += [key(prefix, cluster_id) for key in (node_list_key, marker_key, leader_key)]
     for name in settings.balancers:
         parts += [balancer_prefix(prefix, name), config_key(prefix, name, cluster_id)]
     for part in parts:
         client.get(part)
-    return entries
 
 
 def published_from(keys: Iterable[KeyValue], instances: dict[str, Instance], settings: Settings) -> Published:

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from exporter.consul.client import CONNECTIONS, ConsulClient, KeyListing, KeyValue
+from exporter.errors import ExporterError
 
-FEW_KEYS = 64  # fetching these costs about as much as asking two or three parts for their index
+FEW_KEYS = 256  # fetching these costs about as much as asking two or three parts for their index
 MOST_REQUESTS = 150  # past that, one whole listing is quicker
 
 
@@ -28,9 +29,18 @@ def reread(
 ) -> KeyListing | None:
     """The keys as they were at `index`, when they had those `names`. They were `known` at the index `since`.
 
-    None if too much has changed, or if one of them changed again meanwhile.
+    None if they must be listed whole: too much has changed, one of them changed again meanwhile, or Consul went back.
     """
+    try:
+        return _reread(client, known, since, names, index) if names and index > since else None
+    except ExporterError:
+        # Newer versions of Consul refuse some prefixes that are no key's whole name. A real fault shows in the list.
+        return None
 
+
+def _reread(
+    client: ConsulClient, known: Mapping[str, KeyValue], since: int, names: Sequence[str], index: int
+) -> KeyListing | None:
     def visit(branch: _Branch) -> list[KeyValue] | list[_Branch] | None:
         if branch.is_single:
             found = client.get(branch.prefix)

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from exporter.consul.client import ConsulClient, KeyValue, blocking
-from exporter.consul.reading import published_from, read_instances, read_keys
+from exporter.consul.reading import check_readable, published_from, read_instances, read_keys
+from exporter.consul.rereading import FEW_KEYS, reread
 from exporter.model.keys import belongs_to_cluster, leader_key
 from exporter.model.published import Instance, Published
 from exporter.model.settings import Settings
@@ -37,19 +38,21 @@ class ConsulMirror:
 
     def catch_up(self, client: ConsulClient) -> None:
         if self.prefix_index(client) != self.index:
-            self.reload(client)
+            self.reload(client, whole=False)
 
-    def reload(self, client: ConsulClient) -> None:
+    def reload(self, client: ConsulClient, *, whole: bool = True) -> None:
+        """Without `whole`, it fetches only the values near those that have changed."""
         with self._reading:
             started, index = time.monotonic(), self.prefix_index(client)
-            found = {each.key: each for each in read_keys(client, self.settings)}
+            keys = (None if whole else self._reread(client)) or read_keys(client, self.settings)
+            found = {each.key: each for each in keys}
             instances = read_instances(client, self.settings.cluster_id)
             with self._changing:
                 self._written_at = {key: at for key, at in self._written_at.items() if at >= started}
                 for key in self._written_at:  # The read may be older than these.
                     if key not in found or found[key].modify_index < self._keys[key].modify_index:
                         found[key] = self._keys[key]
-                changes = {key: each for key, each in found.items() if self._keys.get(key) != each}
+                changes = {k: new for k, new in found.items() if (old := self._keys.get(k)) is not new and old != new}
                 gone = self._keys.keys() - found.keys()
                 before = self.published
                 self._apply(changes.values(), gone)
@@ -71,6 +74,13 @@ class ConsulMirror:
     def saw_instances(self, instances: Mapping[str, Instance]) -> None:
         with self._changing:
             self._set_instances(instances)
+
+    def _reread(self, client: ConsulClient) -> list[KeyValue] | None:
+        if len(known := self._keys.copy()) <= FEW_KEYS:
+            return None
+        listing = reread(client, known, self.index, *client.names(f"{self.settings.kv_prefix}/"))
+        check_readable(client, self.settings)
+        return listing.entries if listing else None
 
     def _set_instances(self, instances: Mapping[str, Instance]) -> None:
         if instances != self.published.instances:

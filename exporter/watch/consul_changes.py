@@ -56,7 +56,7 @@ class ConsulChanges:
                 return Reading({}, index)
             time.sleep(max(self._listed_at + LIST_SECONDS - time.monotonic(), 0))
         published, approval = mirror.published, mirror.get(key := approval_key(mirror.settings))
-        mirror.reload(client)
+        mirror.reload(client, whole=not wait)
         self._listed_at, self._verify_at = time.monotonic(), math.inf
         matters = mirror.published is not published or mirror.get(key) != approval
         return Reading({}, mirror.index, frozenset({mirror.settings.kv_prefix} if matters else ()))

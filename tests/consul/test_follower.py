@@ -8,8 +8,12 @@ from exporter.consul.client import ConsulClient
 from exporter.consul.connection import ConsulConnection
 from exporter.consul.follower import ConsulFollower, keys_under
 from exporter.consul.reading import instances_of
+from exporter.consul.rereading import FEW_KEYS
 from exporter.consul.transactions import batches, set_if_unchanged, transact
+from exporter.model.settings import parse_settings
 from exporter.plan.records import catalog
+from exporter.sync.mirror import ConsulMirror
+from tests.builders import PREFIX
 from tests.waiting import wait_for
 
 
@@ -85,12 +89,40 @@ def test_among_many_keys_a_change_fetches_few_and_misses_none(consul):
         for name in chance.sample(names, count := chance.choice([0, 1, 1, 1, 3])):
             consul.delete(name) if chance.random() < 0.3 else consul.put(name, str(step))
         reading = check()
-        assert client.fetched <= count * 64
+        assert client.fetched <= count * FEW_KEYS
     consul.put(names[0], "after the snapshot")
     reading = check()
     consul.request("PUT", "/v1/snapshot", snapshot)
     consul.put(names[-1], "after the restore")
     check(went_back=True)
+
+
+def test_the_mirror_catches_up_without_reading_every_value(consul):
+    settings, client = parse_settings({"clusterId": "prod"}), Counting(ConsulConnection(consul.url))
+    names = [
+        f"{PREFIX}/balancers/edge/{each}/routes/service/shop/s{n}" for each in ("prod", "west") for n in range(600)
+    ]
+    for batch in batches(set_if_unchanged(name, b"0", 0, 0) for name in names):
+        transact(client, batch)
+    mirror = ConsulMirror(settings)
+    mirror.reload(client)
+    snapshot = urllib3.request("GET", f"{consul.url}/v1/snapshot", timeout=60).data
+
+    def catch_up():
+        client.fetched = 0
+        mirror.catch_up(client)
+        assert {key: each.value for key, each in mirror.published.entries.items()} == consul.values()
+        return client.fetched
+
+    untouched = mirror.published.entries[names[0]]
+    consul.put(names[-1], "another cluster's")
+    assert catch_up() <= FEW_KEYS and mirror.surprises == 1  # from the first read
+    consul.delete(names[100])
+    assert catch_up() <= FEW_KEYS and mirror.surprises == 2
+    assert mirror.published.entries[names[0]] is untouched
+    consul.request("PUT", "/v1/snapshot", snapshot)
+    consul.put(names[300], "after the restore")
+    catch_up()
 
 
 def test_it_follows_the_catalog(consul, follow):
