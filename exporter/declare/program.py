@@ -28,6 +28,7 @@ from exporter.targets.resource_list import StackContents
 
 MOST_FINDINGS = 100
 MOST_KEYS = 50
+MANY_RESOURCES = 300
 
 
 @dataclass(frozen=True)
@@ -102,8 +103,8 @@ def _declare(plan: Plan, config: Config, wanted: Wanted) -> tuple[StackContents,
     if stops := plan.blocked_by("stop") or ([] if is_preview else plan.blocked_by("stop-up")):
         _fail(stops)
     contents = contents_to_declare(plan, config)
-    if not is_preview and any(each.support.one_cluster for each in plan.settings.balancers.values()):
-        _check_safe_for_clouds()
+    if not is_preview:
+        _check_checkpoints(plan, len(contents.resources))
     declaration = Declaration(contents)
     declaration.add(picked(contents.resources, wanted))
     # If a preview raised, `up --yes` would not apply the creates and updates that a hold lets through.
@@ -112,14 +113,23 @@ def _declare(plan: Plan, config: Config, wanted: Wanted) -> tuple[StackContents,
     return contents, declaration
 
 
-def _check_safe_for_clouds() -> None:
-    """A cloud does not adopt what the state has forgotten. It makes a second one."""
-    if BOOLEANS.get(os.environ.get("PULUMI_SKIP_CHECKPOINTS", "")):
+def _check_checkpoints(plan: Plan, resources: int) -> None:
+    """Skipping them is far quicker. But a cloud does not adopt what the state has forgotten: it makes a second one."""
+    are_skipped = BOOLEANS.get(os.environ.get("PULUMI_SKIP_CHECKPOINTS", ""))
+    has_cloud = any(each.support.one_cluster for each in plan.settings.balancers.values())
+    if has_cloud and are_skipped:
         raise ExporterError(
             "PULUMI_SKIP_CHECKPOINTS is set, so if this update were killed the state would forget the load balancers "
             "that it made; unset it, or use `service-exporter sync`, which skips checkpoints only for keys"
         )
-    memory.exported_state().check_confirmed()
+    if has_cloud:
+        memory.exported_state().check_confirmed()
+    if resources > MANY_RESOURCES and not are_skipped:
+        skip = "" if has_cloud else ", or set PULUMI_SKIP_CHECKPOINTS=true if the stack has no resources of your own"
+        pulumi.log.info(
+            f"Pulumi may save the whole state once for each of these {resources} resources, even if none changes. "
+            f"If that is slow, use `service-exporter sync`{skip}."
+        )
 
 
 def _plan() -> Run:

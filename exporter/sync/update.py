@@ -142,7 +142,8 @@ def _declare_on_loan(declaration: Declaration, resources: Sequence[Resource], lo
         (key,) = each.inputs["keys"]
         declaration.add([replace(each, inputs={**each.inputs, "keys": newest(key, each is keys[0])})])
         returns.append(give_back(key["path"], declaration.declared[each.id]))
-    pulumi.Output.from_input(asyncio.gather(*returns))  # The program lasts as long as its outputs.
+    returned: Any = asyncio.gather(*returns)
+    pulumi.Output.from_input(returned)  # The program lasts as long as its outputs.
     declaration.add(each for each in resources if each.id not in declaration.declared)
 
 

@@ -134,6 +134,24 @@ def test_random_changes_leave_nothing_for_a_preview(project, kube, consul):
     assert_idle(stack)
 
 
+def test_a_removed_node_rewrites_only_its_own_instances(project, kube, consul):
+    def instances():
+        return consul.request("GET", "/v1/catalog/node/service-exporter-prod")["Services"]
+
+    kube.apply(*(node(f"n{n}", f"127.0.0.{n + 2}") for n in range(6)))
+    kube.apply(*(service(f"shop/s{n}", 30000 + n) for n in range(4)))
+    stack = project.stack("prod", {"clusterId": "prod", "catalog": True, "catalogMaxInstances": 4})
+    sync(stack)
+    for update in (lambda: sync(stack), stack.up):
+        before = instances()
+        gone = min(before).partition("@")[2]
+        kube.delete("Node", gone)
+        update()
+        after, staying = instances(), {name: each for name, each in before.items() if not name.endswith(f"@{gone}")}
+        # Each instance has its index, so none of these was written again.
+        assert {name: after[name] for name in before.keys() & after.keys()} == staying and len(after) == 16
+
+
 def test_the_traps_of_targeted_updates(project, kube, consul):
     def named(name, port, key):
         return service(f"shop/{name}", port, {"load-balancer-dns-name": key})

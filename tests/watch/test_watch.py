@@ -213,6 +213,9 @@ def test_follows_files_and_repairs_the_catalog(project, consul):
     file = project.dir / "cluster.yaml"
     objects = [node("n1", "127.0.0.2"), service("shop/a", 30001), service("shop/b", 30002)]
     file.write_text(yaml.safe_dump_all(objects[:2]))
+    large_log = project.home / f"pulumi/logs/prod-{datetime.now(UTC) - timedelta(hours=1):%Y%m%dT%H%M%S}.log"
+    large_log.parent.mkdir(exist_ok=True)
+    large_log.write_bytes(bytes(3 * 2**20))
     watch = Replica(stack, "--manifests", file)
 
     def instances():
@@ -226,6 +229,9 @@ def test_follows_files_and_repairs_the_catalog(project, consul):
 
     assert "watch still holds the lock" in stack.cli("prune", "--retire", check=False).stderr
     watch.stop()
+    # An older CLI keeps no logs. A newer one must trim them.
+    logs = list(large_log.parent.iterdir())
+    assert logs == [large_log] or sum(each.stat().st_size for each in logs) < 3 * 2**20
     consul.put(f"{LOCK_KEY}-approve", "unused")
     digest = re.search(r"EXPORTER_APPROVE=(\S+)", stack.cli("prune", "--retire", check=False).output)[1]
     stack.cli("prune", "--retire", env={"EXPORTER_APPROVE": digest})
