@@ -91,8 +91,7 @@ def change(world, options):
 
 def _watch(world, samples, *flags):
     with running.watch(world.imported(), *flags) as watch:
-        watch.wait_until_healthy()
-        world.edit()()  # Its first pass is over once it has published this.
+        world.edit()()  # to warm it up
         seconds = []
         for _ in range(samples):
             watch.rest()
@@ -141,7 +140,6 @@ def leak(world, _options):
         world.kube.patch(kind, name, namespace, {"metadata": {"annotations": {note: f"event-{number}.example"}}})
 
     with running.watch(world.imported(), "--write-through") as watch, ThreadPoolExecutor(2) as pool:
-        watch.wait_until_healthy()
         sizes = []
         for numbers in (range(EVENTS // 10), range(EVENTS // 10, EVENTS + EVENTS // 10)):
             list(pool.map(event, numbers))

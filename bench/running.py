@@ -12,6 +12,7 @@ from pathlib import Path
 from tests.rig.servers import fetch
 from tests.sandbox import free_port
 from tests.sandbox.processes import Child
+from tests.sync.helpers import samples
 from tests.waiting import wait_for
 
 # A child's peak memory starts at its parent's, so a small process starts it and reports on it.
@@ -102,7 +103,7 @@ class Daemon(contextlib.AbstractContextManager):
         def is_idle():
             before = self.cpu_seconds()
             time.sleep(0.6)
-            return self.cpu_seconds() - before < 0.05
+            return self.cpu_seconds() - before < 0.05 and not self.family("pulumi")
 
         self.until(is_idle, seconds, pause=0)
 
@@ -123,8 +124,13 @@ class Probed(Daemon):
         self.until(lambda: self.get("/healthz").status == 200)
 
 
+@contextlib.contextmanager
 def watch(stack, *options):
-    return Probed(["service-exporter", "watch", *options], stack.dir / "watch.log", stack.env)
+    """From the end of its first pass."""
+    with Probed(["service-exporter", "watch", *options], stack.dir / "watch.log", stack.env) as daemon:
+        daemon.wait_until_healthy()
+        daemon.until(lambda: samples(daemon.get("/metrics").text).get("last_success_timestamp_seconds"), pause=0.2)
+        yield daemon
 
 
 def agent(folder, env):

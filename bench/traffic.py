@@ -55,7 +55,6 @@ def _ours(world):
     stack = world.imported()
     with running.agent(world.folder, stack.env) as agent, running.watch(stack, "--write-through") as watch:
         agent.wait_until_healthy()
-        watch.wait_until_healthy()
         yield Peer(watch, lambda: json.loads(agent.get("/status").text)["reloads"], lambda: updates(stack))
 
 
