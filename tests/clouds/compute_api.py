@@ -73,6 +73,8 @@ class ComputeApi:
         self.resources, self.endpoints = {}, {}  # both by path
         self.writes, self.refusals, self.history = [], [], []
         self.refuse = None  # a pattern: changes to paths or names that match it fail
+        self.answering, self.kept_waiting = threading.Event(), threading.Event()  # clear the first to hang changes
+        self.answering.set()
         self._lock, self._numbers = threading.Lock(), itertools.count(10)
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _handler(self))
         self.url = f"http://127.0.0.1:{self._server.server_port}"
@@ -82,6 +84,7 @@ class ComputeApi:
         return self
 
     def __exit__(self, *_):
+        self.answering.set()
         self._server.shutdown()
         self._server.server_close()
 
@@ -90,6 +93,9 @@ class ComputeApi:
 
     def handle(self, verb, url, body):
         path = urlsplit(url).path.removeprefix("/compute/v1/")
+        if verb != "GET" and "/listNetworkEndpoints" not in path and not self.answering.is_set():
+            self.kept_waiting.set()
+            self.answering.wait()
         try:
             with self._lock:
                 method = self._discovery.method(verb, path)
