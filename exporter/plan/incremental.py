@@ -17,6 +17,7 @@ from exporter.model.keys import is_service_key
 from exporter.model.objects import Namespaced, Snapshot
 from exporter.model.published import Entry
 from exporter.model.routes import Group
+from exporter.plan.guards.verdicts import stray_keys
 from exporter.plan.planner import Decided, Inputs, decide, make_plan
 from exporter.plan.result import Plan
 from exporter.plan.routing.stored import route_owner
@@ -43,9 +44,11 @@ class IncrementalPlanner:
         if not (memory and plan):
             memory = _Memory(inputs)
             plan = memory.plan()
-        if plan:
-            self._memory, self.planned = memory, memory.planned
-        return plan or make_plan(inputs)
+        if not plan:
+            self.planned = len(inputs.snapshot.objects)
+            return make_plan(inputs)
+        self._memory, self.planned = memory, memory.planned
+        return plan
 
 
 class _Memory:
@@ -59,12 +62,16 @@ class _Memory:
         self._ties: set[Claim] = set()  # of the units that were woken, or never rested
         self._last: Decided | None = None
         self._nodes_changed = False
+        self._strays = stray_keys(inputs.settings, inputs.stack.keys or ())  # of the keys in the stack's state
 
     def follow(self, inputs: Inputs) -> bool:
         """Wakes what differs from the last inputs. False if that may be everything."""
         last, self._inputs = self._inputs, inputs
         if _surroundings(last) != _surroundings(inputs) or inputs.now < last.now:
             return False
+        if (in_state := inputs.stack.keys or frozenset()) is not last.stack.keys:
+            added = in_state - (last.stack.keys or frozenset())
+            self._strays = (self._strays & in_state) | stray_keys(inputs.settings, added)
         owners, reads = self._cluster.update(*replaced(last.snapshot.objects, inputs.snapshot.objects))
         if not self._follow_nodes(reads):
             return False
@@ -108,10 +115,10 @@ class _Memory:
         instances = {name: published.instances[name] for name in self._instance_ids if name in published.instances}
         self._keys, self._instance_ids, self.planned = set(entries), set(instances), len(part.objects)
         snapshot = cast(Snapshot, NotedSnapshot(inputs.snapshot, scope))
-        narrowed = replace(
-            inputs, snapshot=snapshot, published=replace(published, entries=entries, instances=instances)
-        )
-        return decide(narrowed, scope), scope
+        published, stack = replace(published, entries=entries, instances=instances), inputs.stack
+        if stack.keys is not None:
+            stack = replace(stack, keys=stack.keys & self._keys | self._strays)
+        return decide(replace(inputs, snapshot=snapshot, published=published, stack=stack), scope), scope
 
     def _sought(self, decided: Decided, ties: dict[str, set[Claim]]) -> set[Claim]:
         if not self._resting.units:

@@ -1,5 +1,6 @@
 """Seeded random changes to small clusters, drawn from few names so that objects often clash."""
 
+import os
 from dataclasses import replace
 
 from exporter.model.kinds import decode
@@ -33,6 +34,12 @@ INGRESS_EXTRAS = [
     {NGINX + "whitelist-source-range": "192.0.2.0/24"},
     {NGINX + "ssl-passthrough": "true"},
 ]
+
+
+def seeds(count):
+    """`PLAN_SEEDS=100-400` tries those in their place."""
+    first, _, last = os.environ.get("PLAN_SEEDS", f"0-{count - 1}").partition("-")
+    return range(int(first), int(last or first) + 1)
 
 
 def random_object(rng, secrets=()):

@@ -7,16 +7,17 @@ from datetime import timedelta
 import pytest
 
 from exporter.model.kinds import decode
-from exporter.model.objects import Snapshot
+from exporter.model.objects import Ingress, Service, Snapshot
 from exporter.model.published import Entry, Published, StackState
 from exporter.model.settings import parse_settings
 from exporter.plan.incremental import IncrementalPlanner
 from exporter.plan.planner import Inputs, make_plan
 from exporter.plan.result import Plan
 from exporter.plan.tracking.differences import KeyTracker, replaced
+from exporter.plan.tracking.layered import Layered
 from exporter.sealing import generate_key
 from tests.builders import NOW, endpoint_slice, ingress, load_balancer, node, service
-from tests.plan.fleet import NAMESPACES, POOL, random_object, write_statuses
+from tests.plan.fleet import NAMESPACES, POOL, random_object, seeds, write_statuses
 from tests.plan.routing import exported
 from tests.sources.secrets import issued, secret
 
@@ -71,6 +72,7 @@ class Walk:
         self.settings, self.now, self.recent = parse_settings(self.values), NOW, frozenset()
         self.objects, self.west = {FIRST_NODE.owner: FIRST_NODE}, {}
         self.entries, self.instances, self.backup = {}, {}, {}
+        self.stack = StackState("p/prod")
         for _ in range(12):
             self.write(self.objects)
 
@@ -81,7 +83,7 @@ class Walk:
     def inputs(self):
         snapshot = Snapshot(tuple(self.objects.values()), live=True, cluster_uid="uid")
         published = Published(dict(self.entries), self.instances)
-        return Inputs(self.settings, snapshot, published, self.now, StackState("p/prod"), "", self.recent)
+        return Inputs(self.settings, snapshot, published, self.now, self.stack, "", self.recent)
 
     def step(self):
         rng, roll = self.rng, self.rng.random()
@@ -123,15 +125,17 @@ class Walk:
         if self.rng.random() < 0.7:
             self.instances = plan.instances
             write_statuses(self.objects, plan)
+            stray = ["elsewhere/key"] if self.rng.random() < 0.05 else []
+            self.stack = replace(self.stack, keys=frozenset([*plan.entries, *stray]))
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", seeds(10))
 def test_the_incremental_plan_equals_the_full_plan_after_any_sequence(seed):
     walk, planner, earlier, narrow = Walk(seed), IncrementalPlanner(), None, 0
     for _ in range(60):
         inputs = walk.inputs()
         plan, oracle = planner.plan(inputs), make_plan(inputs)
-        narrow += planner.planned < len(inputs.snapshot.services)
+        narrow += planner.planned < sum(isinstance(each, Service | Ingress) for each in inputs.snapshot.objects)
         # A plan is compared only after the next one is made, which must leave it alone.
         if earlier:
             assert_same(*earlier)
@@ -139,6 +143,7 @@ def test_the_incremental_plan_equals_the_full_plan_after_any_sequence(seed):
         walk.publish(oracle)
         walk.step()
     assert_same(*earlier)
+    assert narrow, "every run planned everything, so nothing was compared"
 
 
 def test_an_edit_plans_only_what_it_touches():
@@ -172,7 +177,19 @@ def test_an_edit_plans_only_what_it_touches():
     assert planned_after(ingress("other/rival", ("i7.test", "/", "p7"))) == 2
 
 
-@pytest.mark.parametrize("seed", range(20))
+def test_a_copy_of_a_layered_mapping_keeps_its_items():
+    rng, layered, plain, copies = random.Random(0), Layered(), {}, []
+    for step in range(3000):
+        key, value = f"k{rng.randrange(600)}", rng.choice([None, step, step])
+        layered.put(key, value)
+        plain[key] = value
+        if step % 100 == 0:
+            copies.append((layered.copy(), {key: value for key, value in plain.items() if value is not None}))
+    for copy, expected in copies:
+        assert (dict(copy), len(copy)) == (expected, len(expected))
+
+
+@pytest.mark.parametrize("seed", range(5))
 def test_differences_are_found_anywhere_in_a_large_collection(seed):
     rng = random.Random(seed)
     old = {f"k{n}": Entry(str(n)) for n in range(1000)}

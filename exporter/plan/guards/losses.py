@@ -49,9 +49,8 @@ def emptied_lists(settings: Settings, before: Mapping[str, Entry], after: Mappin
         if key == node_list_key(settings.kv_prefix, settings.cluster_id):
             if new == EMPTY_LIST and old.startswith("[{"):
                 emptied[key] = old
-        elif (place := parse_key(settings.kv_prefix, key)) and place.part == "groups":
-            if _has_nodes(old) and not _has_nodes(new):
-                emptied[key] = old
+        elif _is_group(settings, key) and _has_nodes(old) and not _has_nodes(new):
+            emptied[key] = old
     return emptied
 
 
@@ -62,6 +61,11 @@ def catalog_name(instance: Instance) -> str:
 
 def object_of(entry: Entry) -> int:
     return entry.flags or owner_flags(entry.owner)
+
+
+def _is_group(settings: Settings, key: str) -> bool:
+    place = parse_key(settings.kv_prefix, key)
+    return place is not None and place.part == "groups"
 
 
 def _has_nodes(group: str) -> bool:

@@ -3,9 +3,8 @@
 import hashlib
 import json
 import shlex
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, Literal
 
 from exporter.model.keys import belongs_to_cluster, leader_key, marker_key, node_list_key
@@ -115,7 +114,7 @@ class Guards:
         now = {"clusterId": cluster_id, "kvPrefix": prefix, "datacenter": self.datacenter}
         last = {name: self.stack.outputs.get(name, value) for name, value in now.items()}
         last["clusterId"] = self.last_cluster_id(published)
-        strays = _strays(prefix, cluster_id, self.stack.keys or frozenset())
+        strays = sorted(stray_keys(self.settings, self.stack.keys or ()))
         if last != now:
             what = ", ".join(
                 f"{name} was {last[name]!r} and is now {now[name]!r}" for name in now if last[name] != now[name]
@@ -133,9 +132,9 @@ class Guards:
         yield self.verdict("move", "stop", reason, [last, sorted(entries), nodes], strays if last == now else ())
 
 
-@lru_cache(maxsize=1)
-def _strays(prefix: str, cluster_id: str, keys: frozenset[str]) -> list[str]:
-    return sorted(key for key in keys if not belongs_to_cluster(prefix, cluster_id, key))
+def stray_keys(settings: Settings, keys: Iterable[str]) -> set[str]:
+    """Those of another clusterId or kvPrefix."""
+    return {key for key in keys if not belongs_to_cluster(settings.kv_prefix, settings.cluster_id, key)}
 
 
 def approval_command(digests: Sequence[str], stack: StackState) -> str:

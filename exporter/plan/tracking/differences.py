@@ -11,9 +11,8 @@ def replaced(old: Sequence[T], new: Sequence[T]) -> tuple[list[T], list[T]]:
     """The items that went, and those that came."""
     start, end = _shared_ends(old, new)
     before, after = (dict(zip(map(id, part), part, strict=True)) for part in _middles(old, new, start, end))
-    return [before[each] for each in before.keys() - after.keys()], [
-        after[each] for each in after.keys() - before.keys()
-    ]
+    went = [before[each] for each in before.keys() - after.keys()]
+    return went, [after[each] for each in after.keys() - before.keys()]
 
 
 class KeyTracker:

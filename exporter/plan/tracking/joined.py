@@ -10,19 +10,22 @@ from exporter.model.published import Entry
 from exporter.plan.planner import Decided
 from exporter.plan.result import Plan, Status, WriteBack
 from exporter.plan.review import reviewed
+from exporter.plan.tracking.layered import Layered
 from exporter.plan.tracking.resting import RestingUnits
 
 _DEFERRED = frozenset({"findings", "instances", "routes", "statuses", "write_backs", "reviews", "key_pairs"})
 
 
 def joined(decided: Decided, resting: RestingUnits, snapshot: Snapshot) -> Plan:
-    part, units = decided.plan, list(resting.units.values())
+    part, at_rest = decided.plan, resting.units.copy()
     entries = _JoinedEntries(part.entries, resting.entries.copy())
     expires = min([*resting.expiries.values(), *filter(None, [part.expires])], default=None)
     known = replace(part, entries=entries, expires=expires)
 
     def whole() -> Plan:
-        feedback = [*part.statuses, *part.write_backs, *(each for unit in units for each in unit.feedback)]
+        units = at_rest.flat().values()
+        feedback: list[Status | WriteBack] = [*part.statuses, *part.write_backs]
+        feedback += (each for unit in units for each in unit.feedback)
         feedback.sort(key=lambda each: each.target.seniority)
         instances = [*part.instances.items(), *(each for unit in units for each in unit.instances.items())]
         routes = [*part.routes, *(each for unit in units for each in unit.routes)]
@@ -60,12 +63,12 @@ class _DeferredPlan(Plan):
 
 
 class _JoinedEntries(Mapping[str, Entry]):
-    def __init__(self, planned: Mapping[str, Entry], resting: Mapping[str, Entry]) -> None:
+    def __init__(self, planned: Mapping[str, Entry], resting: Layered[Entry]) -> None:
         self._planned, self._resting = planned, resting
 
     @cached_property
     def _sorted(self) -> dict[str, Entry]:
-        return dict(sorted([*self._planned.items(), *self._resting.items()]))
+        return dict(sorted([*self._planned.items(), *self._resting.flat().items()]))
 
     def __getitem__(self, key: str) -> Entry:
         return self._planned.get(key) or self._resting[key]

@@ -15,6 +15,7 @@ from exporter.plan.routing.balancing import groups_of
 from exporter.plan.routing.quotas import usage_of
 from exporter.plan.routing.stored import StoredRoute, is_solver
 from exporter.plan.scope import Rest
+from exporter.plan.tracking.layered import Layered
 
 K = TypeVar("K", bound=Hashable)
 
@@ -38,8 +39,8 @@ class Unit:
 
 class RestingUnits:
     def __init__(self) -> None:
-        self.units: dict[str, Unit] = {}
-        self.entries: dict[str, Entry] = {}
+        self.units: Layered[Unit] = Layered()
+        self.entries: Layered[Entry] = Layered()
         self.expiries: dict[str, datetime] = {}
         self.totals = Rest()
         self.by_key: dict[str, str] = {}
@@ -58,8 +59,9 @@ class RestingUnits:
 
     def add(self, unit: Unit) -> None:
         name = unit.name
-        self.units[name] = unit
-        self.entries |= unit.entries
+        self.units.put(name, unit)
+        for key, entry in unit.entries.items():
+            self.entries.put(key, entry)
         self.by_key.update(dict.fromkeys(unit.keys, name))
         self.by_flags[owner_flags(name)] = name
         if unit.expires:
@@ -71,9 +73,10 @@ class RestingUnits:
         self._count(unit, 1)
 
     def remove(self, name: str) -> Unit:
-        unit = self.units.pop(name)
+        unit = self.units[name]
+        self.units.put(name, None)
         for key in unit.keys:
-            self.entries.pop(key, None)
+            self.entries.put(key, None)
             del self.by_key[key]
         del self.by_flags[owner_flags(name)]
         self.expiries.pop(name, None)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from exporter.model.claims import Claim
 from exporter.plan.planner import Decided
+from exporter.plan.result import Status, WriteBack
 from exporter.plan.routing.balancing import groups_of
 from exporter.plan.routing.stored import StoredRoute
 from exporter.plan.tracking.reads import NarrowScope
@@ -23,7 +24,8 @@ def settled_units(decided: Decided, scope: NarrowScope, ties: Mapping[str, set[C
     for route in plan.routes:
         if unit := units.get(route.owner):
             unit.routes.append(route)
-    for written in (*plan.statuses, *plan.write_backs):
+    feedback: list[Status | WriteBack] = [*plan.statuses, *plan.write_backs]
+    for written in feedback:
         if unit := units.get(written.target.owner):
             unit.feedback.append(written)
     for finding in plan.findings:
