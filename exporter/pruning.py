@@ -1,5 +1,7 @@
 """Finds what a cluster has left in Consul that no `pulumi up` will remove."""
 
+import json
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -7,6 +9,7 @@ from exporter.config.load import Config
 from exporter.consul.client import ConsulClient, KeyValue
 from exporter.consul.reading import published_from, read_instances, read_keys
 from exporter.consul.removal import delete_keys, deregister
+from exporter.consul.transactions import set_if_unchanged, transact
 from exporter.errors import ExporterError
 from exporter.kube.snapshots import connect
 from exporter.model.balancer_keys import parse_key
@@ -20,12 +23,14 @@ from exporter.model.keys import (
 )
 from exporter.model.objects import WithStatus
 from exporter.model.pools import Pool
-from exporter.model.published import StackState
+from exporter.model.published import StackState, json_object
 from exporter.pipeline import Run, read_and_plan
 from exporter.plan.guards.marker import Marker, markers
 from exporter.plan.guards.verdicts import Guards
 from exporter.plan.records.ownership import records_by_owner
 from exporter.plan.result import Verdict
+
+_SECONDS_FOR_AGENTS = 2  # to read that a cluster is retired, before the key that says so is deleted
 
 
 @dataclass(frozen=True)
@@ -140,8 +145,9 @@ def find_all(config: Config, stack: StackState) -> Pruning:
         return Pruning(
             [], [], [], note=f"Nothing is published for {cluster_id}. The clusters under {prefix} are: {others}."
         )
-    # The marker goes last, so that a retirement that was cut short still shows whose the rest is.
-    ours.sort(key=lambda each: each.key == marker_key(prefix, cluster_id))
+    # The marker goes last, so that a retirement that was cut short still shows whose the rest is. The configs go just
+    # before it, so that an agent that reads Consul meanwhile finds their mark.
+    ours.sort(key=lambda each: (each.key == marker_key(prefix, cluster_id), _is_config(prefix, each.key)))
     reason = f"retiring {cluster_id} deletes all its {len(ours)} keys and {len(instances)} catalog instances."
     subject = [[(each.key, each.modify_index) for each in ours], sorted(instances)]
     verdict = Guards(settings, stack).verdict("retire", "stop", reason, subject)
@@ -155,7 +161,12 @@ def remove(pruning: Pruning, config: Config) -> list[str]:
     client, cluster_id = ConsulClient(config.consul), config.settings.cluster_id
     for name in [None] if pruning.whole_node and pruning.instances else pruning.instances:
         deregister(client, cluster_id, name)
-    changed = delete_keys(client, [each for _, each in pruning.keys])
+    keys = [each for _, each in pruning.keys]
+    if pruning.whole_node:
+        keys = [_marked_as_retired(client, config.settings.kv_prefix, each) for each in keys]
+        if any(_is_config(config.settings.kv_prefix, each.key) for each in keys):
+            time.sleep(_SECONDS_FOR_AGENTS)
+    changed = delete_keys(client, keys)
     if pruning.statuses:
         from exporter.kube.status_writer import StatusTarget, write_status
 
@@ -163,6 +174,22 @@ def remove(pruning: Pruning, config: Config) -> list[str]:
         for each in pruning.statuses:
             write_status(api, StatusTarget(each.kind, each.namespace, each.name, each.uid), [])
     return changed
+
+
+def _is_config(kv_prefix: str, key: str) -> bool:
+    place = parse_key(kv_prefix, key)
+    return place is not None and place.part == "config"
+
+
+def _marked_as_retired(client: ConsulClient, kv_prefix: str, listed: KeyValue) -> KeyValue:
+    """Agents keep the routes of a cluster that vanishes for their grace period, unless its config has this mark."""
+    if not _is_config(kv_prefix, listed.key):
+        return listed
+    value = json.dumps(json_object(listed.value.decode(errors="replace")) | {"retired": True}).encode()
+    result = transact(client, [set_if_unchanged(listed.key, value, listed.flags, listed.modify_index)])
+    if not result.committed:
+        raise ExporterError(f"{listed.key} changed after it was listed, so a stack may still publish it; stop it first")
+    return replace(listed, value=value, modify_index=result.indexes[listed.key])
 
 
 def _has_records(run: Run) -> bool:
