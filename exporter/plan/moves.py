@@ -1,11 +1,12 @@
 """Whose requests a plan moves from one namespace to another."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 
 from exporter.model.balancer_keys import config_key, parse_key
 from exporter.model.published import Entry
-from exporter.model.routes import BalancerConfig, UnreadableDocument, decode, decode_claims
+from exporter.model.routes import BalancerConfig, Route, UnreadableDocument, decode, decode_claims
 from exporter.plan.contest import ForeignOwner, Holder
 from exporter.plan.result import Plan
 from exporter.plan.routing.hosts import HostRule, HostTable, host_rules
@@ -25,11 +26,12 @@ def moved_requests(plan: Plan, published: Mapping[str, Entry], baseline: Plan | 
     """`published` is every cluster's keys. With `baseline`, only what the plan moves beyond that one."""
     before = _applied(baseline, published) if baseline else published
     after = _applied(plan, published)
-    changed = {key for key in before.keys() | after.keys() if before.get(key) != after.get(key)}
+    changed = {key for key, _ in before.items() ^ after.items()}
     places = filter(None, (parse_key(plan.settings.kv_prefix, key) for key in changed))
-    moves = []
+    moves, read = [], cache(decode_claims)
     for balancer in sorted({place.balancer for place in places if place.part == "routes"}):
-        old, new = (list(_rules(plan, balancer, entries)) for entries in (before, after))
+        old = list(_rules(plan, balancer, before, read))
+        new = list(_rules(plan, balancer, after, read)) if old else []
         then, now = HostTable(old), HostTable(new)
         for slot in {rule.slot for rule in set(old) ^ set(new)}:
             one, other = (table.serving(slot) for table in (then, now))
@@ -43,7 +45,9 @@ def _applied(plan: Plan, published: Mapping[str, Entry]) -> dict[str, Entry]:
     return {key: entry for key, entry in published.items() if key not in deleted} | dict(plan.entries)
 
 
-def _rules(plan: Plan, balancer: str, entries: Mapping[str, Entry]) -> Iterator[HostRule]:
+def _rules(
+    plan: Plan, balancer: str, entries: Mapping[str, Entry], read: Callable[[str], Route | None]
+) -> Iterator[HostRule]:
     prefix, configs = plan.settings.kv_prefix, {}
     for key in sorted(entries):
         place = parse_key(prefix, key)
@@ -51,7 +55,7 @@ def _rules(plan: Plan, balancer: str, entries: Mapping[str, Entry]) -> Iterator[
             continue
         if place.cluster not in configs:
             configs[place.cluster] = _config(entries.get(config_key(prefix, balancer, place.cluster)))
-        if (config := configs[place.cluster]) and (route := decode_claims(entries[key].value)):
+        if (config := configs[place.cluster]) and (route := read(entries[key].value)):
             is_ours, owner = place.cluster == plan.settings.cluster_id, route_owner(place)
             wanted = plan.settings.balancers.get(balancer)
             if is_ours or not (wanted and wanted.support.one_cluster):

@@ -7,6 +7,7 @@ from exporter.plan.outputs import stack_outputs
 from exporter.plan.result import Change
 from exporter.report.attribution import own_plan, pending_changes
 from exporter.report.effects import traffic_effects
+from exporter.report.moves import move_effects
 from exporter.report.summary import verdict_line
 from exporter.targets.building import build_targets
 from exporter.targets.resource_list import target_resources
@@ -24,7 +25,7 @@ def plan_json(run: Run) -> dict[str, Any]:
         "pendingChanges": list(map(_change, pending_changes(run))),
         "withheld": list(map(_change, plan.withheld)),
         "catalogChanges": list(map(_change, plan.instance_changes)),
-        "effects": traffic_effects(plan),
+        "effects": [*move_effects(run), *traffic_effects(plan)],
         "findings": [
             {
                 "severity": finding.severity,

@@ -10,6 +10,7 @@ from exporter.plan.result import Change, Verdict
 from exporter.report.attribution import own_plan, pending_changes
 from exporter.report.differences import differences, unseen_difference
 from exporter.report.effects import traffic_effects
+from exporter.report.moves import move_effects
 from exporter.report.summary import takeover_lines, verdict_line
 from exporter.report.text import counted, plain, shortened
 
@@ -36,10 +37,11 @@ def plan_markdown(run: Run, limit: int = MAX_BYTES) -> str:
     pending = [f"- {change.action} {code(change.key)}" for change in pending_changes(run)]
     new = [_finding(each) for each in plan.findings if run.is_new(each)]
     old = [_finding(each) for each in plan.findings if not run.is_new(each)]
+    effects = [*move_effects(run), *traffic_effects(plan)]
     sections = [
         _Section("Guards", "guard verdict", list(map(_guard, plan.verdicts)), "\n\n"),
         _Section("Findings from this change" if run.baseline else "Findings", "finding", new),
-        _Section("Traffic", "traffic effect", [f"- {_prose(effect)}" for effect in traffic_effects(plan)]),
+        _Section("Traffic", "traffic effect", [f"- {_prose(effect)}" for effect in effects]),
         _Section("Changes", "changed object", _changes(plan.changes), "\n\n"),
         _Section("Catalog", "catalog change", [f"- {c.action} {code(c.key)}" for c in plan.instance_changes]),
         _Section("Takeover", "takeover line", [f"- {_prose(line)}" for line in takeover_lines(plan)]),

@@ -11,6 +11,7 @@ from exporter.plan.result import Change
 from exporter.report.attribution import own_plan, pending_changes
 from exporter.report.differences import differences, unseen_difference
 from exporter.report.effects import traffic_effects
+from exporter.report.moves import move_effects
 from exporter.report.summary import takeover_lines, verdict_line
 from exporter.report.text import counted, plain, shortened
 
@@ -41,7 +42,7 @@ def report_lines(run: Run, most: int | None = None) -> Iterator[Line]:
     plan = own_plan(run)
     yield from _table("KEY", plan.changes, most)
     yield from _table("CATALOG INSTANCE", plan.instance_changes, most)
-    if effects := traffic_effects(plan):
+    if effects := [*move_effects(run), *traffic_effects(plan)]:
         yield from _section("Traffic", *_first(effects, _MOST_EFFECTS))
     if pending := [f"{change.action:6}  {change.key}" for change in pending_changes(run)]:
         yield from _section("Already pending without this change", *_first(pending, _MOST_PENDING))
