@@ -26,7 +26,7 @@ def balancer_plans(plan: Plan, consul: Callable[[], Any]) -> Iterator[BalancerPl
                     configs[place.balancer] = decode(BalancerConfig, entry.value)
                 elif place.part == "groups":
                     groups[place.balancer][place.name] = decode(Group, entry.value)
-                else:
-                    routes[place.balancer].append(decode(Route, entry.value))
+                elif (route := decode(Route, entry.value)).listeners:
+                    routes[place.balancer].append(route)
     for name in settings.balancers:
         yield BalancerPlan(name, settings, configs[name], tuple(routes[name]), groups[name], consul, plan.key_pairs)

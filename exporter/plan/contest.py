@@ -39,7 +39,8 @@ class Contender:
     any_of: Sequence[Part] = ()  # each by itself, but at least one
     extras: Sequence[Part] = ()  # each by itself
     inherits: Collection[Hashable] = ()  # resources for which other clusters' claims do not stop it
-    barred: Mapping[Claim, "Clash"] = field(default_factory=dict)  # what the operator's policy keeps from it
+    outlives: Collection[Holder] = ()  # other clusters' objects that are gone, and do not stop it either
+    barred: Mapping[Claim, "Clash"] = field(default_factory=dict)  # what it may not have, even as the incumbent
 
     @cached_property
     def claims(self) -> list[Claim]:
@@ -71,10 +72,15 @@ class Ledger:
     def grant(self, holder: Holder, claim: Claim) -> None:
         self._holders.setdefault(claim.resource, {}).setdefault(claim.terms, []).append(holder)
 
-    def clash(self, asker: str, claim: Claim) -> Clash | None:
+    def holders(self, claim: Claim) -> Sequence[Holder]:
+        """Those who have its resource on the same terms."""
+        return self._holders.get(claim.resource, {}).get(claim.terms, ())
+
+    def clash(self, asker: str, claim: Claim, ignoring: Collection[Holder] = ()) -> Clash | None:
         for terms, holders in self._holders.get(claim.resource, {}).items():
-            if terms != claim.terms and (other := next((each for each in holders if each != asker), None)):
-                return Clash(claim.resource, other)
+            for other in holders if terms != claim.terms else ():
+                if other != asker and other not in ignoring:
+                    return Clash(claim.resource, other)
         return None
 
 
@@ -139,7 +145,9 @@ def _round(
 
 def _clash(contender: Contender, claim: Claim, ledger: Ledger, elsewhere: Ledger) -> Clash | None:
     here = ledger.clash(contender.owner, claim)
-    return here if here or claim.resource in contender.inherits else elsewhere.clash(contender.owner, claim)
+    if here or claim.resource in contender.inherits:
+        return here
+    return elsewhere.clash(contender.owner, claim, ignoring=contender.outlives)
 
 
 def _judge(contender: Contender, clashes: Mapping[Claim, Clash]) -> tuple[dict[Claim, Clash], Clash | None]:

@@ -32,6 +32,7 @@ from exporter.plan.result import Change, Plan, Verdict
 from exporter.plan.review import reviewed
 from exporter.plan.routing.balancing import Balancing, plan_balancers
 from exporter.plan.routing.context import Context
+from exporter.plan.routing.orphans import emptied_orphans
 from exporter.plan.scope import Scope
 
 
@@ -61,7 +62,7 @@ class Decided:
 class _Wanted:
     """What is to be published. The phases up to the hold each add to it."""
 
-    common: dict[str, Entry]  # the keys that have nothing to do with balancers
+    common: dict[str, Entry]  # the keys that `balancing` does not give
     instances: dict[str, Instance]
     balancing: Balancing
     withheld: tuple[Change, ...] = ()
@@ -108,6 +109,9 @@ def decide(inputs: Inputs, scope: Scope) -> Decided:
 
     if holds := [verdict for verdict in verdicts if verdict.action == "hold" and not verdict.approved]:
         _hold(wanted, holds, deleting, marker, findings)
+
+    if guards.last_cluster_id(published) == settings.cluster_id:
+        wanted.common |= emptied_orphans(context, wanted.entries)
 
     plan = _as_plan(inputs, wanted, before, leftovers, verdicts, findings)
     deleted = {change.key for change in plan.changes if change.action == "delete"} & deleting.losses.values.keys()
@@ -167,7 +171,9 @@ def _hold(wanted: _Wanted, holds: list[Verdict], deleting: DeletionGuard, marker
     given_up = deleting.marker.given_up + len(kept.given_up) if deleting.waiting else 0
     count = deleting.count((wanted.entries, wanted.instances), balancing) + given_up
     held_of = deleting.baseline if deleting.losses.losing and deleting.baseline < count else None
-    wanted.common |= replace(marker, held_of=held_of, given_up=given_up).entry(context.settings)
+    has_neighbours = any(place.cluster != context.settings.cluster_id for place in context.stored_keys.values())
+    gone = tuple(sorted({kept.entries[key].owner for key in kept.routes})) if has_neighbours else ()
+    wanted.common |= replace(marker, held_of=held_of, given_up=given_up, gone=gone).entry(context.settings)
 
 
 def _as_plan(

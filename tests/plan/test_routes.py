@@ -82,7 +82,6 @@ def test_where_an_exported_service_listens(host, port, annotations, listener):
         ({"port": 70000}, "use 1 to 65535"),
         ({"host": "a.test\n  bind :1"}, "not a host name"),
         ({"annotations": {"load-balancer-health-check-path": "/a b"}}, "not a URL path"),
-        ({"annotations": {"service.beta.kubernetes.io/load-balancer-source-ranges": "10.0.0.0/8,"}}, "not a CIDR"),
         ({"annotations": {"service-exporter/backends": "Pods"}}, "use one of"),
         ({"annotations": {"service-exporter/backend-selector": "a b"}}, "selector breaks"),
         ({"annotations": {"service-exporter/backend-selector": "pool=none"}}, "matches no node"),
@@ -96,6 +95,14 @@ def test_a_route_that_cannot_be_made_is_held_while_the_record_goes_ahead(options
     assert reason in messages(plan)["Service/shop/web"]
 
 
+def test_a_route_whose_source_ranges_cannot_be_read_is_closed():
+    ranges = {"service.beta.kubernetes.io/load-balancer-source-ranges": "10.0.0.0/8,"}
+    first = plan_edge([exported("shop/web", 30080, "web.test")])
+    plan = plan_edge([exported("shop/web", 30080, "web.test", annotations=ranges)], first)
+    assert (routes(plan)["web"].listeners[0].rules[0].blocked, only_backend(plan, "web").node_port) == (True, None)
+    assert "not a CIDR" in messages(plan)["Service/shop/web"]
+
+
 def test_a_record_that_cannot_be_written_is_held_while_the_route_goes_ahead():
     first = plan_edge([exported("shop/web", 30080, "old.test")])
     assert changes(plan_edge([exported("shop/web", 30080, "new.test", annotations={"id-prefix": "/"})], first)) == {
@@ -103,11 +110,11 @@ def test_a_record_that_cannot_be_written_is_held_while_the_route_goes_ahead():
     }
 
 
-def test_the_tcp_ports_of_a_mixed_service_are_served_and_the_rest_are_findings():
+def test_the_tcp_and_udp_ports_of_a_mixed_service_are_served_and_the_rest_are_findings():
     ports = [{"name": p.lower(), "port": 53, "nodePort": 30053, "protocol": p} for p in ("UDP", "TCP", "SCTP")]
     plan = plan_edge([load_balancer("shop/web", ports=ports)])
-    assert list(routes(plan)["web"].backends) == ["tcp"]
-    assert len(plan.errors) == 2
+    assert list(routes(plan)["web"].backends) == ["udp", "tcp"]
+    assert ["SCTP" in each.message for each in plan.errors] == [True]
 
 
 def test_an_ingress_service_takes_the_traffic_over_tls():

@@ -9,6 +9,7 @@ from exporter.model.settings import Settings
 
 VERSION = 1
 _MOST_OBJECTS = 1_000_000  # more is junk
+_MOST_GONE = 1000  # so that the longest names still fit in a value
 
 
 @dataclass(frozen=True)
@@ -22,11 +23,12 @@ class Marker:
     held_of: int | None = None
     given_up: int = 0  # how many of the held objects have kept nothing. They still count, for the same reason.
     namespaces: tuple[str, ...] = ()  # those that the stack reads; none: all of them, or it is not known
+    gone: tuple[str, ...] = ()  # the owners whose routes only a hold keeps. Their namespaces may take over elsewhere.
 
     def entry(self, settings: Settings) -> dict[str, Entry]:
         fields: dict[str, object] = {"version": self.version, "stack": self.stack, "clusterUid": self.cluster_uid}
         fields |= {"weight": self.weight, "heldOf": self.held_of, "givenUp": self.given_up or None}
-        fields |= {"namespaces": self.namespaces or None}
+        fields |= {"namespaces": self.namespaces or None, "gone": self.gone[:_MOST_GONE] or None}
         value = json.dumps({name: each for name, each in fields.items() if each is not None}, separators=(",", ":"))
         return {marker_key(settings.kv_prefix, settings.cluster_id): owned(value, cluster_owner(settings.cluster_id))}
 
@@ -38,13 +40,18 @@ def markers(kv_prefix: str, published: Published) -> dict[str, Marker]:
     for key in sorted(key for key in published.entries if key.startswith(folder)):
         fields = json_object(published.entries[key].value)
         version, stack, uid, held_of = (fields.get(name) for name in ("version", "stack", "clusterUid", "heldOf"))
-        given_up, namespaces = fields.get("givenUp"), fields.get("namespaces")
+        given_up = fields.get("givenUp")
         found[key.removeprefix(folder)] = Marker(
             version if isinstance(version, int) else VERSION,
             stack if isinstance(stack, str) else None,
             uid if isinstance(uid, str) else None,
             held_of=held_of if isinstance(held_of, int) and held_of > 0 else None,
             given_up=given_up if isinstance(given_up, int) and 0 < given_up < _MOST_OBJECTS else 0,
-            namespaces=tuple(map(str, namespaces)) if isinstance(namespaces, list) else (),
+            namespaces=_names(fields.get("namespaces")),
+            gone=_names(fields.get("gone")),
         )
     return found
+
+
+def _names(value: object) -> tuple[str, ...]:
+    return tuple(map(str, value)) if isinstance(value, list) else ()

@@ -5,8 +5,10 @@ from dataclasses import replace
 
 from exporter.model.claims import Claim, address_claim, listener_claims, rule_claims
 from exporter.model.findings import Findings
+from exporter.model.objects import WithStatus
 from exporter.model.routes import Route
-from exporter.plan.contest import Contender, ForeignOwner, Holder, Incumbents
+from exporter.plan.contest import Clash, Contender, ForeignOwner, Holder, Incumbents, Ledger
+from exporter.plan.guards.marker import markers
 from exporter.plan.routing.context import Context
 from exporter.plan.routing.holding import refreshed
 from exporter.plan.routing.leases import Leases, with_addresses
@@ -62,6 +64,51 @@ def incumbents(
         return [] if given_up else found.get(owner, [])
 
     return Incumbents(found, if_broken)
+
+
+def facing_other_clusters(
+    contenders: Sequence[Contender], published: Mapping[str, Sequence[Claim]], context: Context, elsewhere: Ledger
+) -> list[Contender]:
+    """Adds to each what it may take from other clusters' routes, and what it may not.
+
+    It may take from an object of its own namespace that is gone. It may not turn what its namespace shares with
+    another, such as an HTTP port, into its own, although an incumbent or an heir is otherwise free to change its terms.
+    """
+    if elsewhere.is_empty:
+        return list(contenders)
+    gone: dict[str, set[Holder]] = {}
+    for cluster, marker in markers(context.settings.kv_prefix, context.published).items():
+        for owner in marker.gone:
+            gone.setdefault(namespace_of(owner), set()).add(ForeignOwner(owner, cluster))
+    had: dict[tuple[str, Hashable], set[Hashable]] = {}
+    for owner, claims in published.items():
+        for claim in claims:
+            had.setdefault((namespace_of(owner), claim.resource), set()).add(claim.terms)
+
+    def facing(each: Contender) -> Contender:
+        namespace = namespace_of(each.owner)
+        barred = {
+            claim: Clash(claim.resource, holder)
+            for claim in each.claims
+            if claim.terms not in (old := had.get((namespace, claim.resource), ()))
+            for terms in old
+            for holder in elsewhere.holders(Claim(claim.resource, terms))
+            if namespace_of(holder if isinstance(holder, str) else holder.owner) != namespace
+        }
+        return replace(each, barred=barred, outlives=gone.get(namespace, ())) if barred or namespace in gone else each
+
+    return list(map(facing, contenders))
+
+
+def served_first(contenders: Sequence[Contender], context: Context) -> list[Contender]:
+    """If Consul has lost an object's route, a status of ours shows that it was served. It is no mere newcomer."""
+
+    def was_served(owner: str) -> bool:
+        found = context.objects.get(owner)
+        has_status = isinstance(found, WithStatus) and found.status.ours and bool(found.status.addresses)
+        return has_status and owner not in context.own_routes
+
+    return sorted(contenders, key=lambda each: not was_served(each.owner))
 
 
 def heirs_first(

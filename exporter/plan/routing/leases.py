@@ -64,7 +64,7 @@ class Leases:
         if self._stored(target.owner, balancer) and not self._is_outdated(target, shown, balancer):
             return
         user = self._user(target)
-        sockets = sockets_of(draft.route) if draft else {(False, port) for port in shown.ports}
+        sockets: set[Socket] = sockets_of(draft.route) if draft else {(False, port) for port in shown.ports}
         may_share = shown.ours or bool(draft and draft.wish and draft.wish.sharing_key)
         for address in self._believable(target, shown, balancer):
             self._context.scope.unsettle(target.owner)

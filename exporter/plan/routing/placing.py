@@ -11,7 +11,15 @@ from exporter.model.routes import Route, encode
 from exporter.plan.contest import Clash, Contender, ForeignOwner, Ledger, Settlement, settle
 from exporter.plan.result import ServedRoute
 from exporter.plan.routing.allocating import Allocator
-from exporter.plan.routing.contenders import addressed, claims_elsewhere, contender, heirs_first, incumbents
+from exporter.plan.routing.contenders import (
+    addressed,
+    claims_elsewhere,
+    contender,
+    facing_other_clusters,
+    heirs_first,
+    incumbents,
+    served_first,
+)
 from exporter.plan.routing.context import Context
 from exporter.plan.routing.host_sharing import intrusions
 from exporter.plan.routing.leases import Leases
@@ -42,7 +50,8 @@ class Placer:
         elsewhere = Ledger(claims_elsewhere(context, staying))
         defending = incumbents(context, self.leases, by_owner, settled)
         contenders = [contender(by_owner[owner], route, context) for owner, route in routes.items()]
-        contenders = heirs_first(contenders, defending.claims, held)
+        contenders = facing_other_clusters(contenders, defending.claims, context, elsewhere)
+        contenders = heirs_first(served_first(contenders, context), defending.claims, held)
         while True:
             contenders = [each for each in contenders if each.owner not in held]
             outcome = settle(contenders, defending, held, elsewhere)

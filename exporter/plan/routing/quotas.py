@@ -29,7 +29,7 @@ class Usage:
 
 def usage_of(route: Route) -> Usage:
     """A port counts once for both IP versions, and a rule once for HTTP and HTTPS."""
-    usage, ports, rules = Usage(), set(), set()
+    usage, ports, rules = Usage(), set[object](), set[object]()
     for listener in route.listeners:
         if listener.address:
             usage.addresses.add(route.object if listener.address == CLOUD_ADDRESS else listener.address)
@@ -68,7 +68,7 @@ class Quotas:
         """Raises OverLimit, and then takes nothing."""
         tenant, rest = (balancer, route.namespace), self._context.scope.rest
         asked, counted, used = usage_of(route), self._counted.get(owner) or Usage(), _total(self._used, tenant)
-        published, limits = _total(self._published, tenant), self._context.settings.balancers[balancer].limits_of
+        published, settings = _total(self._published, tenant), self._context.settings.balancers[balancer]
         new_addresses = min(len(asked.addresses - used.addresses), len(asked.addresses) - len(counted.addresses))
         growth = Usage(asked.addresses, asked.ports - counted.ports, asked.rules - counted.rules)
         for what, more, now, before, at_rest in (
@@ -78,11 +78,13 @@ class Quotas:
         ):
             if more <= 0 or now + more <= before or route.kind == "Default":
                 continue
-            limit = getattr(limits(route.namespace), what)
+            limit = getattr(settings.limits_of(route.namespace), what)
             if now + more + (at_rest if isinstance(at_rest, int) else len(at_rest or ())) > limit:
+                own = settings.namespace_limits.get(route.namespace)
+                setting = f"namespaceLimits.{route.namespace}" if own and what in own.model_fields_set else "limits"
                 raise OverLimit(
                     f"it would take the namespace {route.namespace} past its limit of {limit} {what} on balancer "
-                    f"{balancer}; use fewer, or have an operator raise balancers.{balancer}.limits.{what}"
+                    f"{balancer}; use fewer, or have an operator raise balancers.{balancer}.{setting}.{what}"
                 )
         used.addresses -= counted.addresses - asked.addresses
         used.add(growth)

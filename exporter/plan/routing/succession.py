@@ -7,7 +7,7 @@ from functools import cached_property
 from exporter.model.claims import listener_claims, rule_claims
 from exporter.model.objects import WithStatus
 from exporter.model.routes import Route
-from exporter.plan.contest import Ledger
+from exporter.plan.contest import ForeignOwner, Ledger
 from exporter.plan.result import ServedRoute
 from exporter.plan.routing.context import Context
 from exporter.plan.routing.stored import StoredRoute, is_challenge, is_solver
@@ -44,7 +44,8 @@ class Succession:
         """What a guard can keep of it."""
         if stored.balancer not in self._context.configs:
             return route
-        return self._without(stored, route, [self._by_namespace.get(stored.namespace, Ledger()), self._by_status])
+        heirs = (each.get(stored.namespace, Ledger()) for each in (self._by_namespace, self._in_other_clusters))
+        return self._without(stored, route, [*heirs, self._by_status])
 
     @cached_property
     def _by_namespace(self) -> dict[str, Ledger]:
@@ -54,6 +55,17 @@ class Succession:
             ledger = found.setdefault(each.route.namespace, Ledger())
             for claim in self._context.claims_of(each.balancer, each.route):
                 ledger.grant(each.owner, claim)
+        return found
+
+    @cached_property
+    def _in_other_clusters(self) -> dict[str, Ledger]:
+        """By namespace. Agents may prefer a kept route to its heir in another cluster, although it leads nowhere."""
+        found: dict[str, Ledger] = {}
+        wanted = {stored.namespace for stored in self._going}
+        for each in (each for each in self._context.foreign_routes if each.namespace in wanted):
+            ledger = found.setdefault(each.namespace, Ledger())
+            for claim in self._context.stored_claims(each):
+                ledger.grant(ForeignOwner(each.owner, each.cluster), claim)
         return found
 
     @cached_property
