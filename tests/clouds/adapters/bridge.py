@@ -13,15 +13,14 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).parents[2] / "sandbox" / "adapters"))
 
 import terraform
-from plugin import Provider, Refusal, diff_response, differences, empty_pb2, method, pb, plain, serve, struct
-from shapes import Block, emptied
-from terraform import checked, pack, tf, unpack
+from plugin import Refusal, diff_response, differences, method, pb, plain, serve, struct
+from shapes import Block
+from terraform import TerraformProvider, checked, emptied, pack, tf, unpack
 
 _PREFIXES = {
     "openstack:loadbalancer": "openstack_lb_{}_v2",
     "openstack:networking": "openstack_networking_{}_v2",
     "gcp:compute": "google_compute_{}",
-    "f5bigip:index": "bigip_{}",
 }
 _IRREGULAR = {
     "LoadBalancer": "loadbalancer",
@@ -30,13 +29,12 @@ _IRREGULAR = {
     "FloatingIp": "floatingip",
     "NetworkEndpointList": "network_endpoints",
     "URLMap": "url_map",
-    "SSLCertificate": "ssl_certificate",
 }
 # The OpenStack binary predates the removal of this setting, and talks to Neutron's balancer without it.
 _FIXED_SETTINGS = {"openstack": {"useOctavia": True}}
 
 
-class Bridge(Provider):
+class Bridge(TerraformProvider):
     def __init__(self, package, binary):
         if [name for _, name in socket.if_nameindex()] != ["lo"]:
             sys.exit("cloud providers dial out, so they run only in a network namespace with nothing but loopback")
@@ -79,33 +77,16 @@ class Bridge(Provider):
         return diff_response(changes, lambda path: path[0] in replacing, bool(replacing) and "name" in new)
 
     @method
-    def Create(self, request):
-        id, outputs = self._change(request, None, request.properties)
-        return pb.CreateResponse(id="" if request.preview else id, properties=outputs)
-
-    @method
-    def Update(self, request):
-        return pb.UpdateResponse(properties=self._change(request, self._state(request, request.olds), request.news)[1])
-
-    @method
     def Read(self, request):
         name, block = self._resource(request)
         prior = self._state(request, request.properties)
-        if importing := not request.properties:
-            found = self.stub.ImportResourceState(tf.ImportResourceState.Request(type_name=name, id=request.id))
-            prior = unpack(checked(found).imported_resources[0].state)
         read = self.stub.ReadResource(tf.ReadResource.Request(type_name=name, current_state=pack(prior)))
         state = unpack(checked(read).new_state)
         if state is None:
             return pb.ReadResponse()
         outputs = block.to_pulumi(state)
-        inputs = block.inputs_in(outputs, None if importing else plain(request.inputs))
+        inputs = {key: outputs[key] for key in plain(request.inputs) if key in outputs}  # as the bridge refreshes them
         return pb.ReadResponse(id=state["id"], properties=struct(outputs), inputs=struct(inputs))
-
-    @method
-    def Delete(self, request):
-        self._apply(self._resource(request)[0], self._state(request, request.properties), None, pack(None))
-        return empty_pb2.Empty()
 
     def _resource(self, request):
         token = request.urn.split("::")[2].rpartition("$")[2]
@@ -138,12 +119,6 @@ class Bridge(Provider):
             config=pack(config),
         )
         return checked(self.stub.PlanResourceChange(request))
-
-    def _apply(self, name, prior, config, planned, private=b""):
-        request = tf.ApplyResourceChange.Request(
-            type_name=name, prior_state=pack(prior), planned_state=planned, config=pack(config), planned_private=private
-        )
-        return checked(self.stub.ApplyResourceChange(request)).new_state
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import msgpack
 from plugin import UNKNOWN, Refusal
-from terraform import tf
+from terraform import tf, with_leaves
 
 _UNKNOWN = msgpack.ExtType(0, b"\0")
 _SECRET = "4dabf18193072939515e22adb298388d"
@@ -19,7 +19,6 @@ class Field:
     name: str
     type: str | list | None = None  # None for a nested block
     computed: bool = False
-    settable: bool = True
     block: "Block | None" = None
     single: bool = False  # a list in Terraform, and its only item in Pulumi
     bare: bool = False  # a block that is no list in Terraform either
@@ -32,7 +31,7 @@ class Block:
             kind = json.loads(each.type)
             single = each.name in _AT_MOST_ONE
             name = _pulumi_name(each.name, plural=kind[0] in ("list", "set"))
-            self.fields[name] = Field(each.name, kind, each.computed, each.optional or each.required, single=single)
+            self.fields[name] = Field(each.name, kind, each.computed, single=single)
         for each in schema.block_types:
             bare = each.nesting == tf.Schema.NestedBlock.SINGLE
             name = _pulumi_name(each.type_name, plural=not bare and each.max_items != 1)
@@ -70,12 +69,6 @@ class Block:
                 merged[field.name] = [field.block.proposed(old[0], new[0])]
         return merged
 
-    def inputs_in(self, outputs, given):
-        """As the bridge does on a refresh, takes each input that was `given` from the cloud. None stands for all."""
-        if given is None:
-            return {key: each for key, each in outputs.items() if self.fields[key].settable and each and key != "id"}
-        return {key: outputs[key] for key in given if key in outputs}
-
 
 def _pulumi_name(name, plural):
     first, *rest = name.split("_")
@@ -94,7 +87,7 @@ def _to_terraform(field, value):
         value = [value]
     if field.block:
         return [field.block.to_terraform(item) for item in value or ()]
-    return _leaves(value, lambda leaf: _UNKNOWN if leaf == UNKNOWN else leaf)
+    return with_leaves(value, lambda leaf: _UNKNOWN if leaf == UNKNOWN else leaf)
 
 
 def _to_pulumi(field, value):
@@ -106,22 +99,5 @@ def _to_pulumi(field, value):
         return field.block.to_pulumi(value)
     if field.block:
         value = [field.block.to_pulumi(item) if isinstance(item, dict) else UNKNOWN for item in value]
-    value = _leaves(value, lambda leaf: UNKNOWN if isinstance(leaf, msgpack.ExtType) else leaf)
+    value = with_leaves(value, lambda leaf: UNKNOWN if isinstance(leaf, msgpack.ExtType) else leaf)
     return next(iter(value), None) if field.single else value
-
-
-def _leaves(value, convert):
-    if isinstance(value, dict):
-        return {key: _leaves(item, convert) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_leaves(item, convert) for item in value]
-    return convert(value)
-
-
-def emptied(value):
-    """The providers' SDK does not tell a null from an empty value."""
-    if isinstance(value, dict):
-        return {key: kept for key, item in value.items() if (kept := emptied(item)) is not None} or None
-    if isinstance(value, list):
-        return [emptied(item) for item in value] or None
-    return value or None

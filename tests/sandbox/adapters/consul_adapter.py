@@ -4,10 +4,8 @@ import re
 
 import terraform
 from plugin import (
-    Provider,
     Refusal,
     differences,
-    empty_pb2,
     method,
     pb,
     plain,
@@ -17,14 +15,14 @@ from plugin import (
     struct,
     type_token,
 )
-from terraform import checked, pack, tf, to_pulumi, to_terraform, unpack
+from terraform import TerraformProvider, checked, emptied, pack, tf, to_pulumi, to_terraform, unpack
 
 # Terraform's protocol does not tell a schema's defaults. These are the provider's only non-empty ones that we meet.
 _DEFAULTS = {"consul_service": {"checks": {"method": "GET", "deregisterCriticalServiceAfter": "30s"}}}
 _ENGINES_SETTINGS = ("version", "pluginDownloadURL")
 
 
-class Consul(Provider):
+class Consul(TerraformProvider):
     sdk = "pulumi_consul"
 
     def __init__(self):
@@ -67,7 +65,7 @@ class Consul(Provider):
         for field in block:
             key = field.pulumi_name
             only_an_output = field.computed and key not in new
-            if only_an_output or _emptied(planned[field.name]) == _emptied(prior[field.name]):
+            if only_an_output or emptied(planned[field.name]) == emptied(prior[field.name]):
                 continue
             changed.append(key)
             replaces += [key] if field.name in forcing else []
@@ -84,16 +82,6 @@ class Consul(Provider):
         )
 
     @method
-    def Create(self, request):
-        id, outputs = self._change(request, None, request.properties)
-        return pb.CreateResponse(id="" if request.preview else id, properties=outputs)
-
-    @method
-    def Update(self, request):
-        _, outputs = self._change(request, self._state(request, request.olds), request.news)
-        return pb.UpdateResponse(properties=outputs)
-
-    @method
     def Read(self, request):
         name, block = self._resource(request)
         prior = self._state(request, request.properties)
@@ -104,12 +92,6 @@ class Consul(Provider):
         outputs = to_pulumi(block, state)
         inputs = terraform.refreshed_inputs(plain(request.inputs), outputs)
         return pb.ReadResponse(id=state["id"], properties=struct(outputs), inputs=struct(inputs))
-
-    @method
-    def Delete(self, request):
-        name, _ = self._resource(request)
-        self._apply(name, self._state(request, request.properties), None, pack(None))
-        return empty_pb2.Empty()
 
     def _resource(self, request):
         token = type_token(request.urn)
@@ -141,33 +123,18 @@ class Consul(Provider):
         )
         return checked(self.stub.PlanResourceChange(request))
 
-    def _apply(self, name, prior, config, planned, private=b""):
-        request = tf.ApplyResourceChange.Request(
-            type_name=name, prior_state=pack(prior), planned_state=planned, config=pack(config), planned_private=private
-        )
-        return checked(self.stub.ApplyResourceChange(request)).new_state
-
 
 def _changes(field, old, new):
     """The bridge shows a changed element of a set as new: each of its fields, and nothing of the old element."""
     if not (field.is_set and isinstance(new, list) and new):
         return list(differences(old, new, (field.pulumi_name,)))
-    elements = [_emptied(element) for element in new]
+    elements = [emptied(element) for element in new]
     return [
         ((field.pulumi_name, index, name), "ADD")
         for index, element in enumerate(elements)
-        if isinstance(element, dict) and element not in (_emptied(old) or [])
+        if isinstance(element, dict) and element not in (emptied(old) or [])
         for name in element.keys() - {"__defaults"}
     ]
-
-
-def _emptied(value):
-    """The provider's SDK does not tell a null from an empty value."""
-    if isinstance(value, dict):
-        return {key: emptied for key, item in value.items() if (emptied := _emptied(item)) is not None} or None
-    if isinstance(value, list):
-        return [_emptied(item) for item in value] or None
-    return value or None
 
 
 if __name__ == "__main__":

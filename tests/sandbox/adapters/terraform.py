@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import grpc
 import msgpack
-from plugin import LARGE_MESSAGES, UNKNOWN, Refusal, spawn
+from plugin import LARGE_MESSAGES, UNKNOWN, Provider, Refusal, empty_pb2, method, pb, spawn
 from tfplugin_proto import tfplugin5_4_pb2 as tf
 from tfplugin_proto.tfplugin5_4_pb2_grpc import ProviderStub
 
@@ -47,6 +47,41 @@ def pack(value):
 
 def unpack(message):
     return msgpack.unpackb(message.msgpack) if message.msgpack else None
+
+
+class TerraformProvider(Provider):
+    """What the adapters of all such providers share. Each has a `stub`, and `_resource`, `_state` and `_change`."""
+
+    @method
+    def Create(self, request):
+        id, outputs = self._change(request, None, request.properties)
+        return pb.CreateResponse(id="" if request.preview else id, properties=outputs)
+
+    @method
+    def Update(self, request):
+        _, outputs = self._change(request, self._state(request, request.olds), request.news)
+        return pb.UpdateResponse(properties=outputs)
+
+    @method
+    def Delete(self, request):
+        name, _ = self._resource(request)
+        self._apply(name, self._state(request, request.properties), None, pack(None))
+        return empty_pb2.Empty()
+
+    def _apply(self, name, prior, config, planned, private=b""):
+        request = tf.ApplyResourceChange.Request(
+            type_name=name, prior_state=pack(prior), planned_state=planned, config=pack(config), planned_private=private
+        )
+        return checked(self.stub.ApplyResourceChange(request)).new_state
+
+
+def emptied(value):
+    """The providers' SDK does not tell a null from an empty value."""
+    if isinstance(value, dict):
+        return {key: kept for key, item in value.items() if (kept := emptied(item)) is not None} or None
+    if isinstance(value, list):
+        return [emptied(item) for item in value] or None
+    return value or None
 
 
 @dataclass(frozen=True)
@@ -91,7 +126,7 @@ def _to_terraform(field, value):
         except ValueError:
             raise Refusal(f"{field.pulumi_name}: cannot read {value!r} as {field.type or 'a block'}") from None
     if field.type or value == UNKNOWN:
-        return _with_unknowns(value, lambda leaf: _UNKNOWN if leaf == UNKNOWN else leaf)
+        return with_leaves(value, lambda leaf: _UNKNOWN if leaf == UNKNOWN else leaf)
     items = [] if value is None else [value] if field.single else value
     return [_UNKNOWN if item == UNKNOWN else to_terraform(field.block, item) for item in items]
 
@@ -103,16 +138,16 @@ def to_pulumi(block, values):
 
 def _to_pulumi(field, value):
     if field.type or not isinstance(value, list):
-        return _with_unknowns(value, lambda leaf: UNKNOWN if isinstance(leaf, msgpack.ExtType) else leaf)
+        return with_leaves(value, lambda leaf: UNKNOWN if isinstance(leaf, msgpack.ExtType) else leaf)
     items = [to_pulumi(field.block, item) if isinstance(item, dict) else UNKNOWN for item in value]
     return next(iter(items), None) if field.single else items
 
 
-def _with_unknowns(value, convert):
+def with_leaves(value, convert):
     if isinstance(value, dict):
-        return {key: _with_unknowns(item, convert) for key, item in value.items()}
+        return {key: with_leaves(item, convert) for key, item in value.items()}
     if isinstance(value, list):
-        return [_with_unknowns(item, convert) for item in value]
+        return [with_leaves(item, convert) for item in value]
     return convert(value)
 
 
