@@ -60,6 +60,9 @@ def _upload(certificate: Certificate, assembly: Assembly, provider: Resource) ->
     pair = assembly.plan.key_pairs.get(certificate.fingerprint)
     inputs = {"partition": "Common", "certName": f"{name}.crt", "keyName": f"{name}.key"}
     contents = {"certContent": Secret(pair.chain if pair else ""), "keyContent": Secret(pair.key if pair else "")}
-    assembly.add(KEY_AND_CERTIFICATE, logical, inputs | contents, provider=provider.id, ignore_changes=tuple(contents))
+    # One at a time: the provider keeps a single open transaction for all of its requests.
+    last = [each for each in assembly.resources.values() if each.type == KEY_AND_CERTIFICATE][-1:]
+    options: dict[str, Any] = {"provider": provider.id, "ignore_changes": tuple(contents)}
+    assembly.add(KEY_AND_CERTIFICATE, logical, inputs | contents, last, **options)
     path = f"/Common/{name}"
     return DeviceCertificate(certificate=f"{path}.crt", key=f"{path}.key", chain=f"{path}.crt")

@@ -94,7 +94,7 @@ class ServiceMaker:
 
     def _add_service(self, name: str, branch: Branch) -> Resource:
         backend = branch.backend
-        groups = [self._add_group(branch.name, *zone) for zone in sorted(self._zones[branch.name].items())]
+        groups = [self._add_group(branch, *zone) for zone in sorted(self._zones[branch.name].items())]
         inputs = {
             "loadBalancingScheme": SCHEME,
             "protocol": _protocol(backend),
@@ -112,9 +112,10 @@ class ServiceMaker:
         after = [*self._firewall, *(endpoints for _, endpoints in groups)]
         return self._add(BACKEND_SERVICE, name, inputs | _affinity(backend), after)
 
-    def _add_group(self, service: str, zone: str, endpoints: list[dict[str, Any]]) -> tuple[Resource, Resource]:
+    def _add_group(self, branch: Branch, zone: str, endpoints: list[dict[str, Any]]) -> tuple[Resource, Resource]:
         fixed = {"zone": zone, "network": self._options.network_path, "subnetwork": self._options.subnetwork_path(zone)}
-        name = f"{service}/{zone}-{digest(fixed, length=6)}"  # nothing of a group can change in place
+        # Nothing of a group can change in place. Pods get their own, which is filled before the nodes' is dropped.
+        name = f"{branch.name}/{zone}-{digest(fixed, branch.backend.pods, length=6)}"
         group = self._add(GROUP, name, fixed | {"networkEndpointType": "GCE_VM_IP_PORT"})
         inputs = {"project": self._options.project, "zone": zone, "networkEndpointGroup": group.output("name")}
         return group, self._assembly.add(

@@ -110,3 +110,11 @@ def test_a_secret_is_a_pulumi_secret_serves_only_its_own_hosts_and_outlives_a_ba
     assert (broken.one("SslKeyCert").id, upload.ignore_changes) == (upload.id, ("certContent", "keyContent"))
     renewed = planned("f5", [*objects, secret("shop/wild", *issued("*.apps.test"))], result)
     assert renewed.one("SslKeyCert").id != upload.id
+
+
+def test_certificates_are_uploaded_one_at_a_time():
+    tls = [{"hosts": [f"{name}.test"], "secretName": name} for name in "abc"]
+    web = ingress("shop/web", *((f"{name}.test", "/", "web") for name in "abc"), tls=tls)
+    secrets = (secret(f"shop/{name}", *issued(f"{name}.test")) for name in "abc")
+    first, second, third = planned("f5", [web, *secrets, *APPS]).all("SslKeyCert")
+    assert [each.depends_on for each in (first, second, third)] == [(), (first.id,), (second.id,)]

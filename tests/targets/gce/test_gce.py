@@ -29,6 +29,14 @@ def test_pods_are_grouped_by_their_nodes_zones_and_checked_like_their_probe():
     assert check["timeoutSec"] <= check["checkIntervalSec"]
 
 
+def test_a_move_from_nodes_to_pods_fills_a_new_group_behind_the_same_backend_service():
+    objects = [SHOP, service("shop/web", 30500, exported=False), endpoint_slice("shop/web", 8080, ("10.8.0.1", "one"))]
+    nodes, pods = planned("gce", objects), planned("gce", objects, backends="pods")
+    assert nodes.one("NetworkEndpointGroup").id != pods.one("NetworkEndpointGroup").id
+    (before,), (after,) = ([each for each in it.all("BackendService") if "web" in each.name] for it in (nodes, pods))
+    assert before.id == after.id and pods.one("NetworkEndpointList").id in pods.before(after)
+
+
 def test_the_firewall_opens_exactly_the_ports_in_use():
     local = service(
         "shop/web", 30500, exported=False, type="LoadBalancer", externalTrafficPolicy="Local", healthCheckNodePort=30999

@@ -56,10 +56,10 @@ class Amphorae:
         port = self.balancer(word)["vip_port_id"]
         return next(each["floating_ip_address"] for each in self.octavia.all("floatingips") if each["port_id"] == port)
 
-    def states(self, word):
-        """Each different file that the balancer has had since this was last asked."""
-        files = (text for state in self.octavia.get("/history") for name, text in state.items() if word in name)
-        return list(dict.fromkeys(files))
+
+def files_of(word, history):
+    """Each different file that a balancer has had."""
+    return list(dict.fromkeys(text for state in history for name, text in state.items() if word in name))
 
 
 @pytest.fixture
@@ -116,11 +116,9 @@ def test_life_cycle(world):
     where = amphorae.run("shared", 80)
     assert {fetch(where, "shop.test").name for _ in range(4)} == {"web@1", "web@2"}
 
-    # Change a rule, remove a port, and open the Service to all. No request goes astray at any step.
-    amphorae.states("shared")
-    kube.apply(
-        ingress("shop/web", paths[0], ("shop.test", "/docs", "docs")), dns(DNS_PORTS[:1], sessionAffinity="ClientIP")
-    )
+    # Change a rule, remove a port, and give the Service another pool. No request goes astray at any step.
+    octavia.get("/history")
+    kube.apply(ingress("shop/web", paths[0], ("shop.test", "/docs", "docs")), dns(DNS_PORTS[:1]))
     # The cloud is down at first, which holds up neither a changed key nor a deleted one.
     kube.delete("Service", "exported", "shop")
     down = stack.cli("sync", check=False, env={"OS_AUTH_URL": f"http://127.0.0.1:{free_port()}/v3"})
@@ -129,8 +127,10 @@ def test_life_cycle(world):
     assert "/docs" in values[f"{PREFIX}/balancers/edge/prod/routes/ingress/shop/web"]
     assert key_of("shop-exported") not in values
     stack.cli("sync")
-    seen = []
-    for rendered in amphorae.states("shared"):
+    seen, history = [], octavia.get("/history")
+    answers = [fetch(amphorae.run("dns", 53, rendered)).name for rendered in files_of("dns", history)]
+    assert len(answers) > 1 and set(answers) == {"dns"}
+    for rendered in files_of("shared", history):
         where = amphorae.run("shared", 80, rendered)
         seen.append([reached(where, "shop.test", path) for path in ("/", "/it's.api", "/docs")])
     assert len(seen) > 4 and seen[-1] == ["web", "web", "docs"]
