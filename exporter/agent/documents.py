@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from exporter.model.routes import LATEST_ROUTE_VERSION, Route, UnreadableDocument, is_too_new
+from exporter.targets.haproxy.memo import Memo
 from exporter.targets.haproxy.reader import Nodes, Reader
 
 
@@ -27,22 +28,28 @@ class KnownValue:
 class KnownValues:
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
-        self._known: dict[tuple[str, str], KnownValue | None] = {}
-        self._before: dict[tuple[str, str], KnownValue | None] = {}
+        self._published: dict[str, KnownValue] = {}
+        self._others = Memo()
 
-    def next_round(self) -> None:
-        """Forgets the values that the last round did not ask for."""
-        self._before, self._known = self._known, {}
+    def next_round(self, published: Mapping[str, str]) -> dict[str, KnownValue]:
+        """Forgets the values that the last round did not ask for. Within a round, equal values give one object."""
+        self._others.next_round()
+        self._published = self.of_all(published)
+        return dict(self._published)
 
     def of_all(self, values: Mapping[str, str]) -> dict[str, KnownValue]:
         """Leaves out the keys that are no part of the balancer's model."""
-        return {key: known for key, value in values.items() if (known := self.of(key, value))}
+        published = self._published
+        return {
+            key: known
+            for key, value in values.items()
+            # Nearly every value is the published one, and spares the call.
+            if ((known := published.get(key)) and known.value is value) or (known := self.of(key, value))
+        }
 
     def of(self, key: str, value: str) -> KnownValue | None:
-        pair = key, value
-        if pair not in self._known:
-            self._known[pair] = self._before[pair] if pair in self._before else self._work_out(key, value)
-        return self._known[pair]
+        known = self._published.get(key)
+        return known if known and known.value == value else self._others.call(self._work_out, key, value)
 
     def _work_out(self, key: str, value: str) -> KnownValue | None:
         if not (place := self._reader.place(key)):

@@ -40,8 +40,7 @@ class LastGood:
 
     def choose(self, published: Mapping[str, str] | None, now: float, outdated: Collection[str] = ()) -> Selection:
         """`published` is None until Consul answers. Its `outdated` keys are older than what is served."""
-        self._known.next_round()
-        current, served = self._known.of_all(published or {}), self._known.of_all(self.served.values)
+        current, served = self._known.next_round(published or {}), self._known.of_all(self.served.values)
         if not current:
             return self._without_consul(is_empty=published is not None)
 

@@ -124,6 +124,8 @@ def _remove_entries(file: str, old: Mapping[str, str], new: Mapping[str, str]) -
 
 
 def _change_certificates(old: Sequence[ListedCertificate], new: Sequence[ListedCertificate]) -> Iterator[Command]:
+    if old is new:
+        return
     was, now = {each.path: each for each in old}, {each.path: each for each in new}
     for path, each in now.items():
         before = was.get(path)

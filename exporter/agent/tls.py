@@ -22,12 +22,21 @@ class SecretInUse(NamedTuple):
     digest: str
 
 
+class _Basis(NamedTuple):
+    """What a choice was made from."""
+
+    epoch: int
+    tls_hosts: Mapping[str, list[ClusterRoute]]
+    excluded: Mapping[str, set[str]]
+
+
 @dataclass(frozen=True)
 class TlsChoice:
     listed: list[ListedCertificate] = field(default_factory=list)
     hosts: list[LiveCertificate] = field(default_factory=list)
     secrets: dict[str, SecretInUse] = field(default_factory=dict)  # by host
     notes: list[str] = field(default_factory=list)
+    basis: _Basis | None = field(default=None, compare=False)
 
     def hosts_at(self, now: datetime) -> list[LiveCertificate]:
         """A certificate expires without any change to the routes."""
@@ -47,6 +56,7 @@ class TlsChooser:
         self._pairs = {each.digest: pair for each in set(in_use.values()) if (pair := self._files.read(each.digest))}
         self._refused: dict[str, str] = {}  # why HAProxy will not load a certificate, by its digest
         self.served = TlsChoice(secrets=dict(in_use))
+        self._epoch = 0  # rises whenever the same routes may lead to another choice
 
     def warnings(self) -> list[str]:
         hosts = self.served.hosts_at(datetime.now(UTC))
@@ -54,7 +64,9 @@ class TlsChooser:
 
     def look(self) -> bool:
         """Whether the certificate folder or the private keys have changed."""
-        return any([self._folder.look(), self._keyring.reload()])
+        changed = any([self._folder.look(), self._keyring.reload()])
+        self._epoch += changed
+        return changed
 
     def for_rendering(self, choice: TlsChoice) -> Certificates:
         """The renderer needs to know only whether there is a certificate, and a default one."""
@@ -65,6 +77,7 @@ class TlsChooser:
         return replace(self._folder.found, names=tuple(each.line.split()[0] for each in choice.listed))
 
     def set_aside(self, name: str, why: str) -> None:
+        self._epoch += 1
         if name in self._folder.found.names:
             self._folder.found = self._folder.found.without(name, why)
         else:
@@ -79,6 +92,19 @@ class TlsChooser:
         self._files.keep_only([each.path for each in self.served.listed if not each.files])
 
     def choose(self, rendered: Rendered) -> TlsChoice:
+        """Most changes are to pods, and leave every certificate where it is."""
+        served, basis = self.served, self.served.basis
+        if (
+            basis
+            and basis.epoch == self._epoch
+            and _ask_the_same(basis.tls_hosts, rendered.tls_hosts)
+            and basis.excluded == _excluded(rendered, served.secrets, self._folder.usable)
+        ):
+            return replace(served, basis=basis._replace(tls_hosts=rendered.tls_hosts))
+        return self.choose_afresh(rendered)
+
+    def choose_afresh(self, rendered: Rendered) -> TlsChoice:
+        epoch = self._epoch
         opened = self._keyring.open_all([each.sealed for s in _tls_sources(rendered) for each in s.route.certificates])
         notes: list[str] = []
         secrets = {
@@ -88,6 +114,7 @@ class TlsChooser:
         }
         folder = self._folder.usable
         excluded = _excluded(rendered, secrets, folder)
+        basis = _Basis(epoch, rendered.tls_hosts, dict(excluded))
         for host in [host for host, names in excluded.items() if not fits_a_line(names)]:
             notes.append(f"the Secret for {host} is not used: too many other hosts lie under it; list its own hosts")
             del secrets[host], excluded[host]
@@ -95,7 +122,7 @@ class TlsChooser:
         listed = folder_lines(folder, self._folder.found.has_default, pairs, excluded)
         listed += secret_lines(pairs, excluded, self._files.link)
         hosts = list(self._describe(rendered, secrets, excluded))
-        return TlsChoice(listed, hosts, secrets, list(dict.fromkeys(notes)))
+        return TlsChoice(listed, hosts, secrets, list(dict.fromkeys(notes)), basis)
 
     def _secret_for(
         self, host: str, sources: Sequence[ClusterRoute], opened: Mapping[str, Unsealed | str], notes: list[str]
@@ -126,6 +153,7 @@ class TlsChooser:
         try:
             self._files.store(pair)
         except OSError as error:
+            self._epoch += 1
             return f"its file cannot be written ({error.strerror})"
         self._pairs[pair.digest] = pair
         return pair
@@ -152,6 +180,15 @@ class TlsChooser:
                 yield LiveCertificate(host, objects, default.name, default.expires, problem)
             else:
                 yield LiveCertificate(host, objects, None, None, "has no certificate, so handshakes fail")
+
+
+def _ask_the_same(old: Mapping[str, list[ClusterRoute]], new: Mapping[str, list[ClusterRoute]]) -> bool:
+    def wishes(sources: list[ClusterRoute]) -> list[object]:
+        return [(each.route.object, each.route.listeners, each.route.certificates) for each in sources]
+
+    return old.keys() == new.keys() and all(
+        sources == old[host] or wishes(sources) == wishes(old[host]) for host, sources in new.items()
+    )
 
 
 def _tls_sources(rendered: Rendered) -> set[ClusterRoute]:

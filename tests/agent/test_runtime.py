@@ -112,6 +112,7 @@ def test_a_running_haproxy_answers_as_a_fresh_one_would_from_the_same_files(rig,
             for _ in range(5):
                 routes.step()
                 installer.install(routes.values())
+                assert installer.tls.served == installer.tls.choose_afresh(installer.rendered)
             eventually(lambda: runner.tend() or not runner.old_processes)
             patched = behaviour(rig, folder.path)
         with fresh.entered():

@@ -7,6 +7,7 @@ from exporter.model.claims import socket_text
 from exporter.targets.haproxy.backend_sections import Watching, route_variables
 from exporter.targets.haproxy.escaping import digest
 from exporter.targets.haproxy.maps import only_backend
+from exporter.targets.haproxy.memo import once_for_each
 from exporter.targets.haproxy.merged import Frontend
 from exporter.targets.haproxy.ranges import Ranges
 from exporter.targets.haproxy.reader import ClusterRoute
@@ -97,5 +98,10 @@ def _client_timeout(frontend: Frontend) -> int | None:
 
     HAProxy 2.6 can set that only for a whole frontend.
     """
-    longest = max((part.quiet_client_seconds for part in frontend.parts), default=0)
+    longest = max(map(_longest_quiet, frontend.slices))
     return max(longest, _CLIENT_TIMEOUT) if longest else None
+
+
+@once_for_each
+def _longest_quiet(frontend: Frontend) -> int:
+    return max((part.quiet_client_seconds for part in frontend.parts), default=0)

@@ -1,14 +1,15 @@
 """haproxy.cfg and the files that it names."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from exporter.targets.haproxy.backend_sections import BackendSection, sections_of
+from exporter.targets.haproxy.backend_sections import BackendSection, Watching, sections_of
 from exporter.targets.haproxy.certificates import Certificates
 from exporter.targets.haproxy.frontend_sections import Surroundings, owner_of, section_of
 from exporter.targets.haproxy.maps import HEADERS, map_text, maps_of
-from exporter.targets.haproxy.memo import Memo, once_for_each
+from exporter.targets.haproxy.memo import Memo, once_for_each, united
 from exporter.targets.haproxy.merged import Frontend
 from exporter.targets.haproxy.parts import Part
 from exporter.targets.haproxy.reader import ClusterRoute
@@ -17,6 +18,24 @@ from exporter.targets.haproxy.templating import render_template
 
 ADMIN_SOCKET = "admin.sock"
 SERVER_STATE = "server-state"
+
+
+class _RenderedBackend(NamedTuple):
+    parts: tuple[Part, ...]
+    uses: list[BackendSection]
+    first: BackendSection
+    owner: str
+    range_files: dict[str, str]
+    has_attributes: bool
+
+
+def _render_backend(
+    parts: tuple[Part, ...], limit: int | None, overrides: Overrides, watching: Watching
+) -> _RenderedBackend:
+    uses, first = sections_of(parts, limit, overrides, watching), parts[0]
+    range_files = united(ranges.files for ranges in first.handling.ranges if first.mode != "udp")
+    has_attributes = bool(first.source.route.attributes) and not first.refused
+    return _RenderedBackend(parts, uses, uses[0], first.source.key, range_files, has_attributes)
 
 
 class Sections:
@@ -31,21 +50,31 @@ class Sections:
         self.failed: dict[str, str] = {}
         self.range_files: dict[str, str] = {}
         self._used: dict[ClusterRoute, frozenset[str]] = {}
+        self._backends: dict[str, _RenderedBackend] = {}
+        self._inputs: object = None  # what they were made from, beside their parts
 
-    def add_backend(self, name: str, parts: tuple[Part, ...], limit: int | None) -> None:
-        first = parts[0]
-        try:
-            uses = self._memo.call(sections_of, parts, limit, self._overrides, self._around.watching)
-        except BlockFailed as error:
-            self.failed |= {part.source.key: str(error) for part in parts}
-            return
-        self.by_name[name] = uses[0]
-        self.uses += uses
-        self.owners[name] = first.source.key
-        for ranges in first.handling.ranges if first.mode != "udp" else ():
-            self.range_files |= ranges.files
-        if first.source.route.attributes and not first.refused:
-            self._note_use(first.source, uses[0].used_attributes)
+    def add_backends(
+        self, backends: Mapping[str, tuple[Part, ...]], limit: int | None, before: "Sections | None"
+    ) -> None:
+        """Takes from the rendering `before` each backend that has the same parts."""
+        self._inputs = limit, self._overrides, self._around.watching
+        known = before._backends if before and before._inputs == self._inputs else {}
+        for name, parts in backends.items():
+            if (found := known.get(name)) and found.parts == parts:
+                self._backends[name] = found
+                continue
+            try:
+                self._backends[name] = _render_backend(parts, limit, self._overrides, self._around.watching)
+            except BlockFailed as error:
+                self.failed |= {part.source.key: str(error) for part in parts}
+        rendered = self._backends
+        self.by_name = {name: each.first for name, each in rendered.items()}
+        self.owners = {name: each.owner for name, each in rendered.items()}
+        self.uses = [use for each in rendered.values() for use in each.uses]
+        self.range_files = united(each.range_files for each in rendered.values() if each.range_files)
+        for each in rendered.values():
+            if each.has_attributes:
+                self._note_use(each.first.source, each.first.used_attributes)
 
     def add_frontend(self, frontend: Frontend) -> None:
         """Call it after the backends are added."""
@@ -73,6 +102,7 @@ class Sections:
         return warnings
 
     def head(self, name: str, certificates: Certificates, runtime: Path | None, https_ports: Collection[int]) -> str:
+        global_lines = self._overrides.render("global", {}).lines
         return render_template(
             "haproxy.cfg.j2",
             name=name,
@@ -82,7 +112,8 @@ class Sections:
             servers=sum([len(section.servers) for section in self.by_name.values()]),
             watching=self._around.watching,
             redirect_ports=sorted(https_ports),
-            global_lines=self._overrides.render("global", {}).lines,
+            global_lines=global_lines,
+            sets_maxconn=any(line.split()[0] == "maxconn" for line in global_lines),
             defaults_lines=self._overrides.render("defaults", {}).lines,
         )
 

@@ -1,7 +1,7 @@
 """Every rule that a balancer serves, with its clusters, shares and servers, for people to read."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from exporter.model.claims import socket_text
@@ -72,7 +72,7 @@ def merged_routes(kv_prefix: str, name: str, values: Mapping[str, str], held: Co
     """`values` maps Consul keys to values, for every cluster. A running agent has the result in `Rendered.merged`."""
     documents = Reader(kv_prefix, name).read(values)
     merged = Merger().merge(documents, held)
-    return Merged(merged.frontends, merged.addresses, [*documents.warnings, *merged.warnings])
+    return replace(merged, warnings=[*documents.warnings, *merged.warnings])
 
 
 def served_rules(merged: Merged) -> list[ServedRule]:

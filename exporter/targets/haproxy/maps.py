@@ -55,8 +55,12 @@ def only_backend(frontend: Frontend) -> str | None:
 def maps_of(frontends: Iterable[Frontend], check_hosts: dict[str, str]) -> dict[str, dict[str, str]]:
     maps: dict[str, dict[str, str]] = {file: {} for file in HEADERS} | {"checks.map": check_hosts}
     for frontend in frontends:
-        for file, entries in _frontend_entries(frontend).items():
-            maps[file] |= entries
+        for each in frontend.slices:
+            for file, entries in _frontend_entries(each).items():
+                maps[file] |= entries
+        for host in frontend.hosts if frontend.passes_tls_through else ():
+            if f"{frontend.name}|{wildcard_of(host)}" in maps["sni.map"]:
+                maps["sni.map"].setdefault(f"{frontend.name}|{host}", "ends-here")
     # HAProxy knows a map only if a section names it.
     return {file: entries for file, entries in maps.items() if entries or file not in ("checks.map", "sni.map")}
 
@@ -70,15 +74,9 @@ def _frontend_entries(frontend: Frontend) -> dict[str, dict[str, str]]:
     maps: dict[str, dict[str, str]] = {}
     if frontend.protocol == "udp" or only_backend(frontend):
         return maps
-    maps = {file: {} for file in HEADERS}
     for rule in frontend.targets.values():
         for file, key, value in _rule_entries(rule):
-            maps[file][key] = value
-    if frontend.passes_tls_through:
-        passed = maps["sni.map"]
-        for host in frontend.hosts:
-            if f"{frontend.name}|{wildcard_of(host)}" in passed:
-                passed.setdefault(f"{frontend.name}|{host}", "ends-here")
+            maps.setdefault(file, {})[key] = value
     return maps
 
 

@@ -1,6 +1,6 @@
 """Caches that let a small change cost little, and that forget what is no longer served."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import wraps
 from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
@@ -37,3 +37,11 @@ def once_for_each(function: Callable[[K], T]) -> Callable[[K], T]:
         return found
 
     return cached
+
+
+def united(mappings: Iterable[Mapping[K, T]]) -> dict[K, T]:
+    """Several times as quick as a comprehension, since no Python runs for an entry."""
+    found: dict[K, T] = {}
+    for each in mappings:
+        found.update(each)
+    return found

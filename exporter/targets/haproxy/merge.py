@@ -4,13 +4,17 @@ Routes affect each other only through their claims and through the sites that th
 again only if it touches one, and merges again only the sites of the routes whose winnings it changed.
 """
 
+import zlib
 from collections.abc import Collection
 
 from exporter.targets.haproxy.clashes import Clashes
-from exporter.targets.haproxy.merged import Frontend, Merged, MergedRule, RuleKey, wildcard_of
+from exporter.targets.haproxy.memo import united
+from exporter.targets.haproxy.merged import BackendIndex, Frontend, Merged, MergedRule, RuleKey, wildcard_of
 from exporter.targets.haproxy.merged import Socket as Socket
 from exporter.targets.haproxy.reader import ClusterRoute, Documents
 from exporter.targets.haproxy.sites import Door, Entrant, Site, SiteKey, Win, merge_site, wins_on
+
+_SLICES = 32
 
 
 class Merger:
@@ -28,7 +32,9 @@ class Merger:
         self._wins_by_site: dict[SiteKey, dict[Entrant, list[Win]]] = {}
         self._sites: dict[SiteKey, Site] = {}
         self._site_warnings: dict[SiteKey, list[str]] = {}
+        self._slices: dict[Door, dict[int, Frontend]] = {}
         self._frontends: dict[Door, Frontend] = {}
+        self._backends = BackendIndex()
 
     def merge(self, documents: Documents, held: Collection[str] = (), refused: Collection[str] = ()) -> Merged:
         """Routes whose keys are in `held` are no longer published, so they lose to every route that is."""
@@ -44,7 +50,8 @@ class Merger:
         others = sorted({door.socket[0] for door in self._frontends} - set(fixed))
         notes = sorted({warning for warnings in self._site_warnings.values() for warning in warnings})
         frontends = [self._frontends[door] for door in sorted(self._frontends)]
-        return Merged(frontends, fixed + others, [*self._clashes.warnings, *notes])
+        backends = self._backends.update(frontends)
+        return Merged(frontends, fixed + others, [*self._clashes.warnings, *notes], backends, self._backends.node_limit)
 
     def _enter(
         self, sources: list[ClusterRoute], held: set[str], refused: set[str]
@@ -113,14 +120,28 @@ class Merger:
     def _update_frontends(self, changes: dict[Door, dict[RuleKey, MergedRule | None]], always: set[Door]) -> None:
         """The doors in `always` are open even without rules."""
         for door in changes.keys() | (always ^ self._always):
-            old = self._frontends.pop(door, None)
-            targets = dict(old.targets) if old else {}
-            for key, rule in changes.get(door, {}).items():
-                if rule:
-                    targets[key] = rule
-                else:
-                    del targets[key]
-            if targets or door in always:
+            self._frontends.pop(door, None)
+            slices = _changed_slices(door, self._slices.pop(door, {}), changes.get(door, {}))
+            if slices or door in always:
+                targets = united(each.targets for each in slices.values())
                 exclusive = door not in always and all(rule.exclusive for rule in targets.values())
-                self._frontends[door] = Frontend(*door, exclusive, targets)
+                divided = tuple(slices.values()) if len(slices) > 1 else ()
+                self._slices[door], self._frontends[door] = slices, Frontend(*door, exclusive, targets, divided)
         self._always = always
+
+
+def _changed_slices(
+    door: Door, slices: dict[int, Frontend], changes: dict[RuleKey, MergedRule | None]
+) -> dict[int, Frontend]:
+    """All the rules of a host lie in one slice, and no slice is empty."""
+    edited: dict[int, dict[RuleKey, MergedRule]] = {}
+    for key, rule in changes.items():
+        number = zlib.crc32((key.host or "").encode()) % _SLICES
+        if number not in edited:
+            edited[number] = dict(slices[number].targets) if number in slices else {}
+        if rule:
+            edited[number][key] = rule
+        else:
+            del edited[number][key]
+    slices = slices | {number: Frontend(*door, targets=targets) for number, targets in edited.items()}
+    return {number: each for number, each in slices.items() if each.targets}

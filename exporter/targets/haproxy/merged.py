@@ -3,6 +3,7 @@
 Nothing here changes after it is made. What a change to the routes leaves alone stays the same object.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,9 +11,10 @@ from typing import Literal, NamedTuple
 
 from exporter.model.fields import ACME_PATH, normal_path
 from exporter.model.routes import Match, Protocol, Rule
+from exporter.targets.haproxy.memo import united
 from exporter.targets.haproxy.parts import Part
 from exporter.targets.haproxy.reader import ClusterRoute
-from exporter.targets.haproxy.servers import node_limit
+from exporter.targets.haproxy.servers import limit_within_budget
 
 Socket = tuple[str, int]
 
@@ -89,6 +91,12 @@ class Frontend:
     protocol: Protocol
     exclusive: bool = False  # belongs to one object
     targets: dict[RuleKey, MergedRule] = field(default_factory=dict)
+    divided: tuple["Frontend", ...] = ()  # the same rules, divided by host
+
+    @property
+    def slices(self) -> tuple["Frontend", ...]:
+        """A change leaves most slices the same objects, so what is worked out for each slice is seldom redone."""
+        return self.divided or (self,)
 
     @property
     def name(self) -> str:
@@ -114,6 +122,8 @@ class Frontend:
     @cached_property
     def tls_hosts(self) -> dict[str, list[ClusterRoute]]:
         """The routes on each host whose TLS ends here. The first is its owner: the one with its shortest path."""
+        if self.divided:
+            return united(each.tls_hosts for each in self.divided)
         found: dict[str, list[MergedRule]] = {}
         for key, rule in self.targets.items() if self.protocol == "https" else ():
             if key.host and key.match != "passthrough":
@@ -125,10 +135,14 @@ class Frontend:
 
     @cached_property
     def passes_tls_through(self) -> bool:
+        if self.divided:
+            return any(each.passes_tls_through for each in self.divided)
         return any(key.match == "passthrough" for key in self.targets)
 
     @cached_property
     def parts(self) -> frozenset[Part]:
+        if self.divided:
+            return frozenset[Part]().union(*(each.parts for each in self.divided))
         parts = [part for rule in self.targets.values() for part in rule.parts]
         return frozenset(parts).union(*(rule.every_part for rule in self.targets.values() if rule.canaries))
 
@@ -146,23 +160,35 @@ class Merged:
     frontends: list[Frontend]
     addresses: list[str]  # the first is the one that keepalived advertises
     warnings: list[str]
+    backends: dict[str, tuple[Part, ...]] = field(default_factory=dict)  # the parts that each serves, by its name
+    node_limit: int | None = None  # the most nodes for one backend, in the clusters that set no `maxBackends`
 
-    @cached_property
-    def backends(self) -> dict[str, tuple[Part, ...]]:
-        return parts_by_backend(self.frontends)
 
-    @cached_property
+class BackendIndex:
+    """The parts that each HAProxy backend serves. A backend whose parts have not changed keeps the same tuple."""
+
+    def __init__(self) -> None:
+        self._parts = frozenset[Part]()
+        self._by_name: dict[str, tuple[Part, ...]] = {}
+        self._node_counts = Counter[int]()  # how many backends can pick from each number of nodes
+
+    @property
     def node_limit(self) -> int | None:
-        """The most nodes for one backend, in the clusters that set no `maxBackends`."""
-        return node_limit(parts[0] for parts in self.backends.values())
+        return limit_within_budget(+self._node_counts)
 
-
-def parts_by_backend(frontends: Iterable[Frontend]) -> dict[str, tuple[Part, ...]]:
-    """The parts that each HAProxy backend serves, by its name."""
-    found: dict[str, list[Part]] = {}
-    for part in frozenset[Part]().union(*(frontend.parts for frontend in frontends)):
-        found.setdefault(part.name, []).append(part)
-    for parts in found.values():
-        if len(parts) > 1:
-            parts.sort(key=lambda part: (part.held, part.source.key, part.backend))
-    return {name: tuple(found[name]) for name in sorted(found)}
+    def update(self, frontends: Iterable[Frontend]) -> dict[str, tuple[Part, ...]]:
+        """By the backends' names, in order."""
+        parts = frozenset[Part]().union(*(frontend.parts for frontend in frontends))
+        changes: dict[str, set[Part]] = {}
+        for part in parts ^ self._parts:
+            changes.setdefault(part.name, set()).add(part)
+        by_name = dict(self._by_name)
+        for name, changed in changes.items():
+            old = by_name.pop(name, ())
+            new = sorted(changed.symmetric_difference(old), key=lambda part: (part.held, part.source.key, part.backend))
+            self._node_counts.subtract(part.nodes_to_pick_from for part in old[:1])
+            self._node_counts.update(part.nodes_to_pick_from for part in new[:1])
+            if new:
+                by_name[name] = tuple(new)
+        self._parts, self._by_name = parts, {name: by_name[name] for name in sorted(by_name)}
+        return self._by_name

@@ -15,9 +15,9 @@ from exporter.targets.haproxy.haproxy_files import ADMIN_SOCKET as ADMIN_SOCKET
 from exporter.targets.haproxy.haproxy_files import SERVER_STATE as SERVER_STATE
 from exporter.targets.haproxy.haproxy_files import Sections, haproxy_files, redirect_ports
 from exporter.targets.haproxy.maps import answer_of
-from exporter.targets.haproxy.memo import Memo, once_for_each
+from exporter.targets.haproxy.memo import Memo, once_for_each, united
 from exporter.targets.haproxy.merge import Merger
-from exporter.targets.haproxy.merged import Frontend, Merged, Socket, parts_by_backend
+from exporter.targets.haproxy.merged import BackendIndex, Frontend, Merged, Socket
 from exporter.targets.haproxy.reader import ClusterRoute, Documents, Reader
 from exporter.targets.haproxy.template_blocks import BlockFailed, Overrides, read_templates
 from exporter.targets.haproxy.templating import render_template
@@ -97,6 +97,8 @@ class Renderer:
         self.reader, self.options = reader, options
         self._memo = Memo()
         self._merger = Merger()
+        self._served_backends = BackendIndex()  # for while some frontend cannot be served
+        self._sections: Sections | None = None
 
     def render(
         self, values: Mapping[str, str], overrides: Overrides, certificates: Certificates, known: Circumstances
@@ -128,9 +130,9 @@ class Renderer:
         watching = Watching(options.runtime is not None, options.access_log)
         around = Surroundings(len(documents.configs), bool(certificates.names), not certificates.has_default, watching)
         sections = Sections(self._memo, overrides, around)
-        backends = merged.backends if len(served) == len(merged.frontends) else parts_by_backend(served)
-        for backend, parts in backends.items():
-            sections.add_backend(backend, parts, merged.node_limit)
+        backends = merged.backends if len(served) == len(merged.frontends) else self._served_backends.update(served)
+        sections.add_backends(backends, merged.node_limit, self._sections)
+        self._sections = sections
         for frontend in tcp:
             sections.add_frontend(frontend)
         if sections.failed:
@@ -139,7 +141,8 @@ class Renderer:
             return self._render(documents, overrides, certificates, replace(known, refused=refused))
 
         https_ports = {config.https_port for config in documents.configs.values()}
-        https_ports.update(*(redirect_ports(frontend) for frontend in tcp if frontend.protocol == "http"))
+        slices = [each for frontend in served for each in frontend.slices]
+        https_ports.update(*(redirect_ports(each) for each in slices if each.protocol == "http"))
         haproxy = haproxy_files(sections.head(name, certificates, options.runtime, https_ports), sections, tcp)
         files = haproxy.files | {"keepalived.conf": self._keepalived(merged.addresses)}
         if certificates.names:
@@ -156,13 +159,13 @@ class Renderer:
             wanted=[frontend.socket for frontend in merged.frontends if frontend.protocol != "udp"],
             addresses=merged.addresses,
             backends=sections.uses,
-            shares={name: weight for frontend in served for name, weight in _weights(frontend).items()},
+            shares=united(map(_weights, slices)),
             owners=sections.owners,
             skeleton=haproxy.skeleton,
             maps=haproxy.maps,
             sections=sections.by_name,
             tls_hosts=_tls_hosts(merged),
-            closed=frozenset(backends).difference(*map(_open_backends, served)),
+            closed=frozenset(backends).difference(*map(_open_backends, slices)),
             udp_sockets=[frontend.socket for frontend in udp],
             udp_wanted=[frontend.socket for frontend in merged.frontends if frontend.protocol == "udp"],
             merged=merged,

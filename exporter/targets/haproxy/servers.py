@@ -1,8 +1,7 @@
 """The servers of one cluster's backend."""
 
 import zlib
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from exporter.targets.haproxy.parts import Part
@@ -38,11 +37,6 @@ def servers_for(parts: Sequence[Part], limit: int | None) -> list[Server]:
 
 def is_hashed(part: Part) -> bool:
     return bool(part.wanted.affinity or (part.wanted.cookie and part.mode == "http"))
-
-
-def node_limit(parts: Iterable[Part]) -> int | None:
-    """`parts` has one for each backend."""
-    return limit_within_budget(Counter(part.nodes_to_pick_from for part in parts))
 
 
 def limit_within_budget(backends: Mapping[int, int]) -> int | None:

@@ -91,8 +91,10 @@ class Overrides:
     def _note_blocks(self, file: str, tree: nodes.Template) -> None:
         choices = f"one of {', '.join(BLOCKS)}"
         for node in tree.body:
+            # The agent counts the routes of a shared backend with the sticky counter sc2.
+            self.allows_sharing &= not _writes("track-sc2", node)
             if not isinstance(node, nodes.Block) or node.name == "backend":
-                self.allows_sharing &= not _tells_routes_apart(node)
+                self.allows_sharing &= not _tells_routes_apart(node) and not _writes("stick-table", node)
             if isinstance(node, nodes.Block):
                 if node.name not in BLOCKS:
                     raise ExporterError(f"template {file}: there is no block {node.name}; use {choices}")
@@ -108,6 +110,10 @@ def _is_blank(node: nodes.Node) -> bool:
     return isinstance(node, nodes.Output) and all(
         isinstance(each, nodes.TemplateData) and not each.data.strip() for each in node.nodes
     )
+
+
+def _writes(keyword: str, node: nodes.Node) -> bool:
+    return any(keyword in each.data for each in node.find_all(nodes.TemplateData))
 
 
 def _tells_routes_apart(node: nodes.Node) -> bool:

@@ -1,6 +1,7 @@
 """What an object, a cluster and a change cost a balancer."""
 
 import random
+import re
 from collections import Counter
 
 import pytest
@@ -129,7 +130,13 @@ def test_a_shared_backend_has_the_pods_of_its_published_routes(rig):
 
 @pytest.mark.parametrize(
     ("text", "backends"),
-    [("{{ route.namespace }}{{ backend.mode }}", 1), ("{{ route.name }}", 2), ("{{ backend['name'] }}", 2)],
+    [
+        ("{{ route.namespace }}{{ backend.mode }}", 1),
+        ("{{ route.name }}", 2),
+        ("{{ backend['name'] }}", 2),
+        ("x\nstick-table type ip size 1k store http_req_rate(10s)", 2),
+        ("x\nhttp-request track-sc2 src table abusers", 2),
+    ],
 )
 def test_a_block_that_tells_routes_apart_gets_a_backend_for_each(rig, text, backends):
     blocks = Overrides({"a.j2": f"{{% block backend %}}description {text}{{% endblock %}}"})
@@ -137,6 +144,13 @@ def test_a_block_that_tells_routes_apart_gets_a_backend_for_each(rig, text, back
     for name in ("one", "two"):
         values |= ingress_route(name, rule("web", f"{name}.test"), backends=pods(1))
     assert len(renderer(blocks)(values).sections) == backends
+
+
+def test_a_large_balancer_has_one_connection_limit_and_the_operators_wins(rig):
+    values = rig.cluster(nodes=addresses(2001)) | route("web", 30000)
+    own = Overrides({"a.j2": "{% block global %}maxconn 5000{% endblock %}"})
+    for blocks, limit in ((NO_BLOCKS, "100000"), (own, "5000")):
+        assert re.findall(r"maxconn (\d+)", renderer(blocks)(values).files["haproxy.cfg"]) == [limit]
 
 
 def test_one_changed_route_is_the_only_one_decoded_merged_and_rendered(rig, monkeypatch):
@@ -179,6 +193,7 @@ def test_rendering_change_by_change_equals_rendering_afresh(rig, seed):
         kept, fresh = render(values, **known), renderer()(values, **known)
         for name in ("files", "warnings", "shares", "owners", "wanted", "skeleton", "closed"):
             assert getattr(kept, name) == getattr(fresh, name), name
+        assert kept.tls_hosts.keys() == fresh.tls_hosts.keys()
 
 
 def test_slots_give_each_backend_its_share():
