@@ -9,7 +9,7 @@ from typing import Literal
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from exporter.agent.live import LiveHealth, LiveRoute
+from exporter.agent.live import LiveCertificate, LiveHealth, LiveRoute
 from exporter.probes import Answer
 
 EXPIRING = timedelta(days=14)
@@ -60,6 +60,7 @@ def status_page(health: LiveHealth, now: datetime) -> Answer:
         troubles=sorted(_troubles(health, objects, now), key=lambda each: each.state != "down"),
         clusters=len({route.cluster for route in health.routes}),
         now=now,
+        certificate_state=_certificate_state,
         nonce=nonce,
     )
     # Should a tenant's text ever get past the escaping, the browser would neither run it nor fetch anything for it.
@@ -95,6 +96,10 @@ def _cluster_row(route: LiveRoute, share: int) -> _ClusterRow:
     return _ClusterRow(route.cluster, share, "down" if not up else "degraded" if failing else "up", health, remark)
 
 
+def _certificate_state(host: LiveCertificate, now: datetime) -> _State:
+    return "down" if host.problem else "degraded" if host.expires and host.expires < now + EXPIRING else "up"
+
+
 def _troubles(health: LiveHealth, objects: list[_ObjectRow], now: datetime) -> Iterator[_Trouble]:
     if health.problem:
         yield _Trouble("down", "Agent", health.problem)
@@ -103,9 +108,7 @@ def _troubles(health: LiveHealth, objects: list[_ObjectRow], now: datetime) -> I
             failing = [f"{each.name}: {each.health}" for each in row.clusters if each.state != "up"]
             yield _Trouble(row.state, f"{row.kind}/{row.name}", "; ".join(failing))
     for host in health.tls:
-        if host.problem:
-            yield _Trouble("down", host.host, host.problem)
-        elif host.expires and host.expires < now + EXPIRING:
-            yield _Trouble("degraded", host.host, f"its certificate expires on {host.expires:%Y-%m-%d}")
+        if (state := _certificate_state(host, now)) != "up":
+            yield _Trouble(state, host.host, host.problem or f"its certificate expires on {host.expires:%Y-%m-%d}")
     told = {host.warning for host in health.tls}
     yield from (_Trouble("degraded", "Warning", each) for each in health.warnings if each not in told)
