@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import hashlib
+import json
 import threading
 from collections import Counter
 from types import SimpleNamespace
@@ -104,6 +105,11 @@ def never_failing(request, clients=2):
         for thread in threads:
             thread.join()
     assert Counter(each.status or repr(each.error) for each in answers).keys() == {200}
+
+
+def entries(file):
+    """The lines of an access log."""
+    return [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
 
 
 def metric(agent, name, **labels):

@@ -1,20 +1,15 @@
 """--access-log."""
 
-import json
 import os
 import resource
 import signal
 from http.client import HTTPConnection
 
 from exporter.agent.access_log import LogFile
-from tests.agent.routes import ingress_to, metric, on_pods
+from tests.agent.routes import entries, ingress_to, metric, on_pods
 from tests.rig.balancer import NODE, route, tcp
 from tests.rig.servers import eventually, fetch
 from tests.sandbox import free_port
-
-
-def entries(file):
-    return [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
 
 
 def send_many(live, count, path="/"):

@@ -14,7 +14,7 @@ import dns.rrset
 import pytest
 
 from exporter.model.routes import Backend, HealthCheck, Listener, Route, Rule, encode
-from tests.agent.routes import CONFINED
+from tests.agent.routes import CONFINED, entries
 from tests.rig.balancer import route, route_key, running
 from tests.rig.namespaces import Namespace
 from tests.rig.servers import Relay, eventually
@@ -58,7 +58,7 @@ class NameServer:
 def dns_route(port, node_port, **fields):
     listeners = tuple(Listener(protocol=each, port=port, rules=(Rule(backend=each),)) for each in ("tcp", "udp"))
     nodes = {"service": "shop/dns", "group": "all", "node_port": node_port}
-    backends = {"tcp": Backend(**nodes), "udp": Backend(**nodes, check=HealthCheck(port=node_port))}
+    backends = {"tcp": Backend(**nodes), "udp": Backend(**nodes, check=HealthCheck(port=node_port), read_timeout=2)}
     names = {"kind": "Service", "namespace": "shop", "name": "dns"}
     return {route_key("dns"): encode(Route(version=1, **names, listeners=listeners, backends=backends, **fields))}
 
@@ -86,10 +86,13 @@ def test_dns_is_answered_over_udp_and_tcp_on_one_address_and_still_after_a_node_
     eventually(lambda: resolve(dns.query.udp, port))
     assert answers(dns.query.udp, port) == answers(dns.query.tcp, port) == set(NODES)
     assert f"127.0.0.1:{port}/udp" in agent.status()["listeners"]
+    logged = eventually(lambda: [each for each in entries(live.folder / "access.log") if "udp" in each["listener"]])
+    assert {(each["object"], each["cluster"], each["status"]) for each in logged} == {("Service/shop/dns", "a", 200)}
+    assert all(0 <= each["timings"]["total"] < 10_000 for each in logged)
 
     reloads = agent.status()["reloads"]
     servers[0].stop()
-    eventually(lambda: f"{NODES[0]}:" not in (live.folder / "agent/current/nginx.conf").read_text())
+    eventually(lambda: f"server {NODES[0]}:" not in (live.folder / "agent/current/nginx.conf").read_text())
     eventually(lambda: resolve(dns.query.udp, port) and len(agent.children("nginx")) == 1)
     assert answers(dns.query.udp, port) == answers(dns.query.tcp, port) == {NODES[1]}
     assert agent.status()["reloads"] == reloads

@@ -112,7 +112,7 @@ class UdpApp(socketserver.UDPServer):
 
     def __init__(self, name, address, port):
         self.address_family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        super().__init__((address, port), lambda got, client, _: got[1].sendto(name.encode(), client))
+        super().__init__((address, port), lambda got, client, _: client and got[1].sendto(name.encode(), client))
 
     start, stop = _Server.start, _Server.stop
 

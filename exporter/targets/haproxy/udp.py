@@ -44,7 +44,15 @@ def nginx_file(
     groups: dict[object, list[_Port]] = {}
     for port in ports:
         groups.setdefault((port.object, port.ranges, port.one_answer, port.timeout), []).append(port)
-    return render_template("nginx.conf.j2", name=name, ports=ports, groups=list(groups.values()), access_log=access_log)
+    clusters = {
+        socket_text(server.address, server.port): section.source.cluster
+        for section in sections.values()
+        if access_log and section.mode == "udp"
+        for server in section.servers
+    }
+    return render_template(
+        "nginx.conf.j2", name=name, ports=ports, groups=list(groups.values()), access_log=access_log, clusters=clusters
+    )
 
 
 def _port(frontend: Frontend, sections: Mapping[str, BackendSection], down: Collection[tuple[str, str]]) -> _Port:

@@ -8,8 +8,9 @@ import pytest
 
 from exporter.errors import ExporterError
 from exporter.targets.haproxy.rendering import RenderOptions, render_balancer
+from tests.agent.routes import metric
 from tests.builders import PREFIX, ingress, node, service
-from tests.rig.balancer import NODE, route, route_key, tcp, write_files
+from tests.rig.balancer import NODE, ingress_route, route, route_key, rule, tcp, write_files
 from tests.rig.servers import eventually, fetch, throughout
 from tests.sandbox import free_port
 
@@ -60,6 +61,23 @@ def test_each_block_takes_effect(rig):
     assert haproxy.warnings == [
         "Service/shop/web in cluster a has attributes that no template uses, so they have no effect: 'colour'"
     ]
+
+
+@pytest.mark.parametrize("counter", [0, 2])
+def test_a_rate_limit_in_a_backend_still_counts_each_ingress_apart(live, counter):
+    """As it did in the first release, which gave every Ingress a backend of its own."""
+    limit = f"""
+    {{% block backend %}}
+    stick-table type ip size 1k expire 1m store http_req_cnt
+    http-request track-sc{counter} src
+    http-request deny deny_status 429 if {{ sc{counter}_http_req_cnt gt 2 }}
+    {{% endblock %}}
+    """
+    apps = {"web": live.app("web").port}
+    live.publish(live.cluster(), *(ingress_route(name, rule("web", f"{name}.test"), backends=apps) for name in "ab"))
+    agent = live.agent("--templates", live.templates(limit=limit)).ready()
+    assert (live.count(4, "a.test"), live.count(2, "b.test")) == ({"web": 2, 429: 2}, {"web": 2})
+    eventually(lambda: metric(agent, "route_requests_total", object="Ingress/shop/a") == 4)
 
 
 def test_each_cluster_applies_its_own_attributes_and_a_difference_is_reported(rig):
