@@ -13,6 +13,7 @@ class Finding:
     message: str
     file: str = ""
     line: int = 0
+    rival: str = ""  # the owner in this cluster that has what `object` asks for
 
     def __str__(self) -> str:
         place = f" ({self.file}:{self.line})" if self.file else ""
@@ -37,8 +38,8 @@ class Findings:
     def __init__(self) -> None:
         self.found: set[Finding] = set()
 
-    def error(self, owner: str, *messages: str) -> None:
-        self.found.update(Finding("error", owner, message) for message in messages)
+    def error(self, owner: str, *messages: str, rival: str = "") -> None:
+        self.found.update(Finding("error", owner, message, rival=rival) for message in messages)
 
     def warn(self, owner: str, *messages: str) -> None:
         self.found.update(Finding("warning", owner, message) for message in messages)

@@ -53,6 +53,11 @@ class Clash:
     holder: Holder
     by_policy: bool = False  # the holder has not the same resource, but requests that it would take
 
+    @property
+    def local_holder(self) -> str:
+        """Empty if the holder is in another cluster."""
+        return self.holder if isinstance(self.holder, str) else ""
+
 
 class Ledger:
     """Who has each resource, on what terms."""

@@ -6,6 +6,9 @@
 4. Guards: what a person must approve of the difference from what is published.
 5. Hold: if deletions must wait, they are kept, and the routes are planned again around them.
 6. Review: the findings that take the whole plan to see.
+
+A *hold* is a guard's verdict that deletions must wait. A *broken* object is one that cannot be published as it stands.
+Both keep keys that nothing asks for as they are, and such a key is marked `held`. contest.py has a worked example.
 """
 
 from dataclasses import dataclass, replace
@@ -16,19 +19,20 @@ from exporter.model.findings import Findings
 from exporter.model.keys import cluster_owner, node_list_key, size_problem
 from exporter.model.node_list import NodeList
 from exporter.model.objects import Snapshot
-from exporter.model.published import Entry, Instance, Published, StackState, owned
+from exporter.model.published import Entry, Published, StackState, owned
 from exporter.model.settings import Settings
 from exporter.plan import comparing
-from exporter.plan.guards.deleting import DeletionGuard, kept_instances
+from exporter.plan.guards.deleting import DeletionGuard
 from exporter.plan.guards.first_run import first_run_verdicts
 from exporter.plan.guards.losses import emptied_lists, object_of
 from exporter.plan.guards.marker import Marker, markers
 from exporter.plan.guards.verdicts import Guards, approval_command
+from exporter.plan.guards.waiting import Wanted, while_waiting
 from exporter.plan.records import takeover
 from exporter.plan.records.catalog import plan_catalog
 from exporter.plan.records.exports import Exports, plan_exports
 from exporter.plan.records.nodes import plan_node_list, pretending_nodes
-from exporter.plan.result import Change, Plan, Verdict
+from exporter.plan.result import Plan, Verdict
 from exporter.plan.review import reviewed
 from exporter.plan.routing.balancing import Balancing, plan_balancers
 from exporter.plan.routing.context import Context
@@ -58,20 +62,6 @@ class Decided:
     before: dict[str, Entry]  # this cluster's published keys, each with its owner
 
 
-@dataclass
-class _Wanted:
-    """What is to be published. The phases up to the hold each add to it."""
-
-    common: dict[str, Entry]  # the keys that `balancing` does not give
-    instances: dict[str, Instance]
-    balancing: Balancing
-    withheld: tuple[Change, ...] = ()
-
-    @property
-    def entries(self) -> dict[str, Entry]:
-        return self.common | self.balancing.entries
-
-
 def make_plan(inputs: Inputs) -> Plan:
     decided = decide(inputs, Scope(inputs.snapshot))
     return reviewed(decided.plan, inputs.snapshot, decided.context, decided.context.foreign_routes)
@@ -84,15 +74,19 @@ def decide(inputs: Inputs, scope: Scope) -> Decided:
     last_marker = markers(settings.kv_prefix, published).get(settings.cluster_id)
     marker = _marker(inputs, last_marker, findings)
 
+    # 1. Nodes
     node_list, pretending = _plan_nodes(inputs, scope, findings)
 
+    # 2. Records
     exports = plan_exports(settings, snapshot, published, findings, scope)
     instances = plan_catalog(settings, exports, node_list.nodes, published, findings, scope)
 
+    # 3. Routes
     context = Context(settings, snapshot, _after_renaming(guards, published), guards, pretending, inputs.now, scope)
     common = exports.entries | _node_list_entry(inputs, node_list.value, findings) | marker.entry(settings)
-    wanted = _Wanted(common, instances, plan_balancers(context))
+    wanted = Wanted(common, instances, plan_balancers(context))
 
+    # 4. Guards
     entries = wanted.entries
     before = comparing.published_by_this_cluster(settings, published, exports.owners | wanted.balancing.owners)
     leftovers = _take_leftovers(before, entries, inputs.stack)
@@ -107,11 +101,11 @@ def decide(inputs: Inputs, scope: Scope) -> Decided:
         *deleting.verdicts(),
     ]
 
+    # 5. Hold
     if holds := [verdict for verdict in verdicts if verdict.action == "hold" and not verdict.approved]:
-        _hold(wanted, holds, deleting, marker, findings)
-
+        wanted = while_waiting(wanted, holds, deleting, marker, findings)
     if guards.last_cluster_id(published) == settings.cluster_id:
-        wanted.common |= emptied_orphans(context, wanted.entries)
+        wanted = replace(wanted, common=wanted.common | emptied_orphans(context, wanted.entries))
 
     plan = _as_plan(inputs, wanted, before, leftovers, verdicts, findings)
     deleted = {change.key for change in plan.changes if change.action == "delete"} & deleting.losses.values.keys()
@@ -147,38 +141,9 @@ def _take_leftovers(before: dict[str, Entry], entries: dict[str, Entry], stack: 
     return leftovers
 
 
-def _hold(wanted: _Wanted, holds: list[Verdict], deleting: DeletionGuard, marker: Marker, findings: Findings) -> None:
-    context, (before, instances) = deleting.context, deleting.before
-    cluster = cluster_owner(context.settings.cluster_id)
-    is_general = any(each.guard != "delete" for each in holds)
-    kept = deleting.keep((deleting.losses if is_general else deleting.waiting or deleting.losses).values)
-    findings.found |= kept.findings.found
-    # Configs and groups stay for the routes that stay, and so does a node list that would become empty.
-    emptied = {key for each in holds if each.guard == "nodes" for key in each.keys}
-    unwanted = {key for key in before.keys() - deleting.after[0].keys() if before[key].owner == cluster}
-    staying = {*kept.entries, *unwanted, *emptied}
-    wanted.withheld = tuple(change for change in comparing.changes(before, deleting.after[0]) if change.key in staying)
-
-    balancing = plan_balancers(replace(context, kept=kept.routes), staying=kept.entries.keys())
-    as_published = {key: replace(before[key], held=True) for key in (*unwanted, *emptied)}
-    entries = as_published | kept.entries | balancing.entries | {key: as_published[key] for key in emptied}
-    wanted.balancing = replace(balancing, entries=entries)
-    wanted.instances |= {
-        name: each
-        for name, each in (instances if emptied else kept_instances(instances, kept.catalog_names)).items()
-        if name not in wanted.instances
-    }
-    given_up = deleting.marker.given_up + len(kept.given_up) if deleting.waiting else 0
-    count = deleting.count((wanted.entries, wanted.instances), balancing) + given_up
-    held_of = deleting.baseline if deleting.losses.losing and deleting.baseline < count else None
-    has_neighbours = any(place.cluster != context.settings.cluster_id for place in context.stored_keys.values())
-    gone = tuple(sorted({kept.entries[key].owner for key in kept.routes})) if has_neighbours else ()
-    wanted.common |= replace(marker, held_of=held_of, given_up=given_up, gone=gone).entry(context.settings)
-
-
 def _as_plan(
     inputs: Inputs,
-    wanted: _Wanted,
+    wanted: Wanted,
     before: dict[str, Entry],
     leftovers: list[str],
     verdicts: list[Verdict],

@@ -29,8 +29,13 @@ def reviewed(plan: Plan, snapshot: Snapshot, context: Context, foreign: Sequence
     plan = replace(plan, key_pairs=_key_pairs(plan, snapshot))
     reviews = {each.name: target_named(each.balancer.target).review(each) for each in balancer_plans(plan, _no_consul)}
     found = {*plan.findings, *findings.found, *(finding for each in reviews.values() for finding in each.findings)}
-    placed = {Finding(f.severity, f.object, f.message, *snapshot.sources.get(f.object, ("", 0))) for f in found}
+    placed = {_placed(each, snapshot) for each in found}
     return replace(plan, findings=tuple(sorted(placed)), reviews=reviews)
+
+
+def _placed(finding: Finding, snapshot: Snapshot) -> Finding:
+    place = snapshot.sources.get(finding.object)
+    return replace(finding, file=place[0], line=place[1]) if place else finding
 
 
 def _key_pairs(plan: Plan, snapshot: Snapshot) -> dict[str, KeyPair]:

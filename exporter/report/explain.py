@@ -81,7 +81,7 @@ def _object(target: Namespaced, run: Run) -> Iterator[str]:
         if settings.balancers:
             yield _route_state(target, plan, routes)
     yield from (f"{each.severity}: {each.message}" for each in plan.findings if each.object == target.owner)
-    others = [each for each in plan.errors if each.object != target.owner and f"{target.owner} " in each.message]
+    others = [each for each in plan.errors if each.rival == target.owner]
     yield from (f"conflict: {each.message}" for each in others)
     yield from _keys(plan, keys)
     yield from _guards(plan, keys)

@@ -83,10 +83,7 @@ def test_each_tenant_keeps_its_traffic(project, kube, kube2, consul, live):
             cluster.apply(ingress("shop/new", ("shop.test", "/", "web")))
             cluster.delete("Ingress", "old", "shop")
         sync_both()
-        assert (
-            sorted(key.partition("/routes/")[2] for key in consul.values() if "/ingress/" in key)
-            == ["ingress/shop/new"] * 2
-        )
+        assert [key.partition("/ingress/")[2] for key in consul.values() if "/ingress/" in key] == ["shop/new"] * 2
 
         # Consul goes back to before an address changed hands.
         snapshot("save")

@@ -57,7 +57,8 @@ def _services(
         holder = services.get(name.lower(), (name, owner))[1]
         if holder != owner:
             scope.unsettle(owner)
-            findings.error(owner, f"{holder} keeps the catalog name {quoted(name)}; rename one, or add an id-prefix")
+            message = f"{holder} keeps the catalog name {quoted(name)}; rename one, or add an id-prefix"
+            findings.error(owner, message, rival=holder)
         elif problem := key_problem(name) if name.isascii() else "it is not ASCII":
             findings.error(owner, f"the catalog name {quoted(name)} cannot be stored: {problem}; change the id-prefix")
         else:

@@ -73,6 +73,7 @@ def plan_exports(
             owner,
             f"{owner} and {clash.holder} both give the key {clash.resource}, and {clash.holder} keeps it; "
             "rename one, or give one an id-prefix",
+            rival=clash.local_holder,
         )
 
     held = broken | pending | set(outcome.losers)

@@ -50,11 +50,11 @@ def plan_balancers(context: Context, staying: Collection[str] = ()) -> Balancing
     leases = Leases(context, findings)
     leases.restore_all(drafted.claimed, {draft.owner: draft for draft in drafted.drafts})
     placer = Placer(context, leases, findings)
-    routes, held = placer.place(drafted.drafts, drafted.broken, staying)
+    routes, stuck = placer.place(drafted.drafts, drafted.broken, staying)
 
-    # Hold: an object that is broken or has lost keeps its last good route.
+    # Fall back: an object that is broken or has lost keeps its last good route.
     entries: dict[str, Entry] = {}
-    routes += _last_good_routes(context, held - leases.revoked, entries, findings)
+    routes += _last_good_routes(context, stuck - leases.revoked, entries, findings)
 
     # Certify: a certificate serves only the hosts that its own route has won.
     routes = sorted(certified(context, routes, findings), key=lambda each: each.key)

@@ -38,25 +38,25 @@ class Placer:
     def place(
         self, drafts: Sequence[Draft], broken: Collection[str], staying: Collection[str]
     ) -> tuple[list[ServedRoute], set[str]]:
-        """The routes that can be served, and the owners that keep their last good ones.
+        """The routes that can be served, and the owners that are stuck with their last good ones.
 
         `staying` are keys that a guard keeps. A draft that wins its contest can still fail a later step. What it had
         won is then free again, and what it had published is not, so the contest is repeated without it.
         """
-        context, held = self.context, set(broken)
+        context, stuck = self.context, set(broken)
         by_owner = {draft.owner: draft for draft in drafts}
-        settled = self._settle_addresses(drafts, held)
+        settled = self._settle_addresses(drafts, stuck)
         routes = {owner: addressed(by_owner[owner], addresses, self.leases) for owner, addresses in settled.items()}
         elsewhere = Ledger(claims_elsewhere(context, staying))
         defending = incumbents(context, self.leases, by_owner, settled)
         contenders = [contender(by_owner[owner], route, context) for owner, route in routes.items()]
         contenders = facing_other_clusters(contenders, defending.claims, context, elsewhere)
-        contenders = heirs_first(served_first(contenders, context), defending.claims, held)
+        contenders = heirs_first(served_first(contenders, context), defending.claims, stuck)
         while True:
-            contenders = [each for each in contenders if each.owner not in held]
-            outcome = settle(contenders, defending, held, elsewhere)
+            contenders = [each for each in contenders if each.owner not in stuck]
+            outcome = settle(contenders, defending, stuck, elsewhere)
             winners = [by_owner[each.owner] for each in contenders if each.owner not in outcome.losers]
-            keeping = {*staying, *(s.key for o in (*held, *outcome.losers) for s in context.own_routes.get(o, ()))}
+            keeping = {*staying, *(s.key for o in (*stuck, *outcome.losers) for s in context.own_routes.get(o, ()))}
             served, failed = self._complete(winners, routes, outcome, elsewhere, keeping)
             if barred := self._barred(contenders, served, keeping):
                 contenders = [barred.get(each.owner, each) for each in contenders]
@@ -66,19 +66,19 @@ class Placer:
             for owner, failure in (decisive or failed).items():
                 self.findings.error(owner, *failure.reasons)
                 context.scope.unsettle(owner)
-                held.add(owner)
+                stuck.add(owner)
             if not decisive:
                 self._report(served, outcome, elsewhere)
-                return served, held | set(outcome.losers)
+                return served, stuck | set(outcome.losers)
 
-    def _settle_addresses(self, drafts: Sequence[Draft], held: set[str]) -> dict[str, list[str]]:
+    def _settle_addresses(self, drafts: Sequence[Draft], stuck: set[str]) -> dict[str, list[str]]:
         settled = {}
         for draft in drafts:
             try:
                 settled[draft.owner] = self.leases.settled(draft, draft.wish) if draft.wish else []
             except Broken as problem:
                 self.findings.error(draft.owner, *problem.reasons)
-                held.add(draft.owner)
+                stuck.add(draft.owner)
         return settled
 
     def _complete(
@@ -155,12 +155,14 @@ class Placer:
     def _report(self, served: Sequence[ServedRoute], outcome: Settlement, elsewhere: Ledger) -> None:
         scope = self.context.scope
         for owner, clash in outcome.losers.items():
-            self.findings.error(owner, _refusal(owner, clash))
+            self.findings.error(owner, _refusal(owner, clash), rival=clash.local_holder)
             scope.unsettle(owner)
         for each in served:
             for claim, clash in outcome.denied[each.owner].items():
-                is_default = isinstance(claim.resource, Slot) and claim.resource.kind == "default"
-                (self.findings.warn if is_default else self.findings.error)(each.owner, _refusal(each.owner, clash))
+                if isinstance(claim.resource, Slot) and claim.resource.kind == "default":
+                    self.findings.warn(each.owner, _refusal(each.owner, clash))
+                else:
+                    self.findings.error(each.owner, _refusal(each.owner, clash), rival=clash.local_holder)
                 scope.unsettle(each.owner)
             claims = () if elsewhere.is_empty else self.context.claims_of(each.balancer, each.route)
             if both := next(filter(None, (elsewhere.clash(each.owner, claim) for claim in claims)), None):
