@@ -28,12 +28,12 @@ COMMANDS = {
     "change": commands.change,
     "watch": commands.watch,
     "watch-engine": commands.watch_engine,
-    "preview": commands.preview,
-    "up": commands.up,
+    "pulumi": commands.preview_and_up,
+    "checkpoints": commands.up_with_checkpoints,
     "leak": commands.leak,
 }
 FIGURES = (*COMMANDS, "haproxy", "request", *traffic.FIGURES)
-ON_REQUEST = ("watch-engine", "preview", "up", "leak")
+ON_REQUEST = ("checkpoints", "leak")
 
 
 def at_least(least):
@@ -53,7 +53,7 @@ def parse_options():
     add("--sizes", nargs="+", type=at_least(50), default=[500, 5000], help="numbers of Services (default: 500 5000)")
     add("--ingresses", type=at_least(20), default=1000, help=f"for {', '.join(traffic.FIGURES)} (default: 1000)")
     add("--runs", type=at_least(1), default=3, help="of a command and its baseline (default: 3)")
-    add("--slow-runs", type=at_least(1), default=1, help="instead, for first, preview and up (default: 1)")
+    add("--slow-runs", type=at_least(1), default=1, help="instead, for first, pulumi and checkpoints (default: 1)")
     add("--samples", type=at_least(1), default=7, help="of each latency (default: 7)")
     add("--keep", type=Path, metavar="FOLDER", help="a new folder for the logs and files, which are otherwise deleted")
     add("--out", type=Path, default=Path(tempfile.gettempdir(), "service-exporter-bench.json"))
@@ -105,10 +105,18 @@ class Results:
 def measure(root, options):
     results, sizes = Results(options.out), sorted(set(options.sizes))
 
+    results.say(f"Saving each result in {options.out}, which --show prints if this run is cut short")
+
     def folder(name):
         (root / name).mkdir(parents=True)
         return root / name
 
+    if set(traffic.FIGURES) & set(options.figures):
+        results.take("traffic", traffic.against_traefik(folder("traffic"), options))
+    if "request" in options.figures:
+        results.take("request", data_path.request_cpu(folder("request"), options))
+    for size in sizes if "haproxy" in options.figures else ():
+        results.take("haproxy", data_path.haproxy_memory(folder(f"haproxy-{size}"), size), size)
     if chosen := [name for name in COMMANDS if name in options.figures]:
         with World(folder("commands")) as world:
             for size in sizes:
@@ -116,13 +124,7 @@ def measure(root, options):
                 world.grow(size, size // 5)
                 for name in chosen:
                     results.take(name, COMMANDS[name](world, options), size)
-    for size in sizes if "haproxy" in options.figures else ():
-        results.take("haproxy", data_path.haproxy_memory(folder(f"haproxy-{size}"), size), size)
-    if "request" in options.figures:
-        results.take("request", data_path.request_cpu(folder("request"), options))
-    if set(traffic.FIGURES) & set(options.figures):
-        results.take("traffic", traffic.against_traefik(folder("traffic"), options))
-    results.say(f"Saved in {options.out}")
+    results.say("Done")
     return results.saved
 
 

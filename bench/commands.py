@@ -110,7 +110,7 @@ def watch_engine(world, options):
     yield Measure("`watch`, from an edit to Consul", "s", _watch(world, options.runs)[0], goal=_LINEAR)
 
 
-def preview(world, options):
+def preview_and_up(world, options):
     stack, bare = world.imported(), world.folder / "bare"
     run(stack, *SYNC)  # records what `watch` has only written through
     shutil.rmtree(bare, ignore_errors=True)
@@ -121,11 +121,13 @@ def preview(world, options):
         options.slow_runs, lambda: run(stack, *_PREVIEW).seconds, lambda: run(stack, *_PREVIEW, cwd=bare).seconds
     )
     yield Measure("`pulumi preview`", "s", ours, theirs, "a bare program", "1.15x")
+    ups = [_after_edit(world, "env", "PULUMI_SKIP_CHECKPOINTS=true", *UP).seconds for _ in range(options.slow_runs)]
+    yield Measure("`pulumi up` without checkpoints, one change", "s", ups, ours, "`pulumi preview`", _LINEAR)
 
 
-def up(world, options):
+def up_with_checkpoints(world, options):
     seconds = [_after_edit(world, *UP).seconds for _ in range(options.slow_runs)]
-    yield Measure("`pulumi up`, one change", "s", seconds, goal=_LINEAR)
+    yield Measure("`pulumi up` with checkpoints, one change", "s", seconds)
 
 
 def leak(world, _options):

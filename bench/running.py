@@ -102,7 +102,7 @@ class Daemon(contextlib.AbstractContextManager):
 
         def is_idle():
             before = self.cpu_seconds()
-            time.sleep(0.6)
+            time.sleep(1.2)  # longer than `watch` waits before a pass
             return self.cpu_seconds() - before < 0.05 and not self.family("pulumi")
 
         self.until(is_idle, seconds, pause=0)

@@ -97,7 +97,7 @@ class ConsulFollower(Generic[T]):
             self._on_change(reading)
 
     def _failed(self, problem: str) -> None:
-        if problem != self.problem:
+        if problem != self.problem and not self._stopped.is_set():
             log.warning("%s", problem)
         self.problem = problem
 

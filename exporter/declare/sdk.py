@@ -4,6 +4,8 @@ import os
 import signal
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
+from importlib import import_module
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import pulumi
@@ -38,6 +40,15 @@ def without_dependencies(output: pulumi.Output[T]) -> pulumi.Output[T]:
 def end_quietly_when_cancelled() -> None:
     """When a resource fails, newer CLIs interrupt the program, and its traceback would bury the cause."""
     signal.signal(signal.SIGINT, lambda _number, _frame: os._exit(_ALREADY_EXPLAINED))
+
+
+def register_quietly() -> None:
+    """Drops the SDK's four debug messages about each resource. Each is a blocking call to the engine, which shows it
+    only under --debug, and together they take almost half of a program's time. Users' own messages still go out.
+    """
+    quiet = SimpleNamespace(**vars(pulumi.log) | {"debug": lambda *_arguments, **_options: None})
+    for module in ("pulumi.runtime.resource", "pulumi.runtime.rpc_manager"):
+        vars(import_module(module))["log"] = quiet
 
 
 def up_inline(

@@ -7,6 +7,7 @@ from typing import Any
 import pulumi
 
 from exporter.config.load import Config
+from exporter.declare import sdk
 from exporter.declare.contents import contents_to_declare
 from exporter.declare.fingerprint import fingerprint, plugin_version
 from exporter.model.resources import PROVIDERS, OutputOf, Resource, ResourceId, references, substituted
@@ -45,6 +46,7 @@ class Declaration:
     """The resources that one run of a program has declared. `recorded` gives the outputs of those that it has not."""
 
     def __init__(self, contents: StackContents, recorded: Callable[[OutputOf], Any] = lambda _: None) -> None:
+        sdk.register_quietly()
         self.declared: dict[ResourceId, pulumi.CustomResource] = {}
         self._recorded = recorded
         self._waits: dict[tuple[ResourceId, ...], asyncio.Future[Any]] = {}

@@ -73,7 +73,7 @@ def find_work(
     work = Work(steps, _outputs_differ(contents, state), foreign=tuple(each.urn for each in foreign), contents=contents)
     if stale or not (state.root and built and (not steps if build is None else build)):
         work = replace(work, later=built, reconfigures=bool(stale))
-        if steps:
+        if steps or work.outputs:
             steps |= list(values.items())[: max(MOST_TARGETS - len(steps), 0)]
     else:
         work = replace(work, steps=built, builds=True)

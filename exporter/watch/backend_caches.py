@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from exporter.errors import ExporterError
@@ -52,7 +52,7 @@ class WatchedBackends:
         informers = (each.informer for each in list(self._watched.values()))
         return next((each.problem for each in informers if each.failure), None)
 
-    def objects(self, needed: Needed, deadline: float) -> Iterator[ClusterObject]:
+    def objects(self, needed: Needed, deadline: float) -> list[ClusterObject]:
         wanted: dict[tuple[Place, tuple[str, ...]], Collection[object]] = {}
         wanted |= {(Place("EndpointSlice", at), (_SERVICE_LABEL,)): names for at, names in needed.slices.items()}
         wanted |= {(Place("Pod", at), labels): values for (at, labels), values in needed.pods.items()}
@@ -64,6 +64,7 @@ class WatchedBackends:
         for key in wanted.keys() - self._watched.keys():
             self._watched[key] = _Watched(Informer(self._connect, _query(*key), self._on_change).start(), key[1])
         self.is_polling = False
+        found: list[ClusterObject] = []
         for key, values in wanted.items():
             watched = self._watched[key]
             try:
@@ -72,7 +73,8 @@ class WatchedBackends:
             except ExporterError:
                 self.is_polling = True
                 objects = live.list_objects(self._connect(), [_query(*key)])
-            yield from watched.matching(objects, values)
+            found += watched.matching(objects, values)
+        return found
 
     def relist(self) -> None:
         for each in self._watched.values():

@@ -34,6 +34,10 @@ class ConsulChanges:
         if mirror.settings.catalog:
             self._catalog.start()
 
+    def stop(self) -> None:
+        self._keys.stop()
+        self._catalog.stop()
+
     @property
     def problem(self) -> str | None:
         return self._keys.problem or (self._catalog.problem if self._mirror.settings.catalog else None)

@@ -5,6 +5,7 @@ import logging
 import random
 import threading
 import time
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 
 import urllib3
@@ -30,6 +31,7 @@ class Store:
     def __init__(self) -> None:
         self._objects: dict[str, ClusterObject] = {}
         self._sorted: list[ClusterObject] | None = None
+        self._is_shared = False  # that list has been handed out, so it is copied before it is changed
         self._changed: dict[str, ClusterObject | None] = {}
         self._lock = threading.Lock()
 
@@ -47,6 +49,7 @@ class Store:
     def replace(self, objects: Iterable[ClusterObject]) -> None:
         listed = {each.owner: each for each in objects}
         with self._lock:
+            self._sorted = None  # Sorting once is quicker than placing each.
             for owner in self._objects.keys() - listed.keys():
                 self._set(owner, None)
             for owner, found in listed.items():
@@ -69,16 +72,21 @@ class Store:
     def _set(self, owner: str, found: ClusterObject | None) -> bool:
         if self._objects.get(owner) == found:
             return False
+        if self._sorted is not None:
+            self._sorted, self._is_shared = self._sorted.copy() if self._is_shared else self._sorted, False
+            at = bisect_left(self._sorted, owner, key=lambda each: each.owner)
+            self._sorted[at : at + (owner in self._objects)] = [found] if found else []
         if found is None:
             del self._objects[owner]
         else:
             self._objects[owner] = found
-        self._sorted, self._changed[owner] = None, found
+        self._changed[owner] = found
         return True
 
     def _in_order(self) -> list[ClusterObject]:
         if self._sorted is None:
             self._sorted = list(map(self._objects.__getitem__, sorted(self._objects)))
+        self._is_shared = True
         return self._sorted
 
 

@@ -14,11 +14,12 @@ class Batch:
     first: float
     last: float
     count: int = 1
+    least_quiet: float = 0
 
     @property
     def due(self) -> float:
         """A lone change is acted on almost at once. The more there are, the longer a pause must be to end the burst."""
-        quiet = min(QUIET_STEP_SECONDS * self.count, LONGEST_QUIET_SECONDS)
+        quiet = max(min(QUIET_STEP_SECONDS * self.count, LONGEST_QUIET_SECONDS), self.least_quiet)
         return min(self.last + quiet, self.first + LONGEST_BATCH_SECONDS)
 
 
@@ -33,8 +34,8 @@ class Changes:
     def report(self) -> None:
         with self._arrived:
             now, batch = time.monotonic(), self._batch
-            last = now + self._least_quiet
-            self._batch = Batch(batch.first, last, batch.count + 1) if batch else Batch(now, last)
+            first, count = (batch.first, batch.count + 1) if batch else (now, 1)
+            self._batch = Batch(first, now, count, self._least_quiet)
             self._arrived.notify()
 
     def take(self, seconds: float) -> bool:

@@ -35,7 +35,7 @@ LONGEST_RETRY_SECONDS = 60
 STEP_DOWN_SECONDS = 30  # without its cluster, a leader makes way for a replica that may have it
 FINISH_SECONDS = 60  # after SIGTERM, an update has this long to finish before it is interrupted
 STUCK_SECONDS = 1800
-AGENTS_FIRST_SECONDS = 0.3  # after keys are written through, before the engine competes for the processor
+AGENTS_FIRST_SECONDS = 1  # after keys are written through, before the engine competes for the processor
 SWITCH_SECONDS = 0.0005  # how long a thread that writes keys may have to wait for a busy one, after each answer
 # Newer CLIs keep a log of every command, by default up to 500 MB of them.
 _SMALL_LOGS = {"PULUMI_LOG_ROTATION_MAX_TOTAL_MB": "2", "PULUMI_LOG_ROTATION_MAX_AGE_DAYS": "1"}
@@ -97,6 +97,7 @@ class Watcher:
             self._record_the_rest()
         finally:
             self._publisher.forget(stand_by=False)
+            self._consul.stop()
             self._leadership.resign()
             self._source.close()
         log.info("stopped")

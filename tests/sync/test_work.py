@@ -115,6 +115,11 @@ def test_a_value_that_is_written_through_waits_for_another_reason_to_update():
     assert not work_for(cluster(2), changed, leave_values=True)
     assert set(work_for(cluster(1), changed, leave_values=True).steps.values()) == {"create", "update"}
 
+    def with_other_outputs(resources):
+        resources[0]["outputs"]["nodes"] += 1
+
+    assert set(work_for(cluster(2), changed, with_other_outputs, leave_values=True).steps.values()) == {"update"}
+
 
 def test_a_full_update_that_would_delete_them_is_refused():
     work = Work(full="a provider changed", foreign=(f"{URN}aws:s3:Bucket::logs",))

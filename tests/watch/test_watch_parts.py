@@ -1,5 +1,6 @@
 """The parts of `watch` that need no engine."""
 
+import random
 import subprocess
 import sys
 from datetime import UTC, datetime
@@ -36,10 +37,23 @@ def test_a_store_does_not_grow_with_events():
     assert [each.name for each in store.objects()] == ["s0", "s1", "s2"]
 
 
+def test_a_store_stays_in_order_and_never_alters_a_list_that_it_gave_out():
+    chance, store, ports, given = random.Random(3), Store(), {}, []
+    for port in range(30000, 30400):
+        name, kind = f"s{chance.randrange(30)}", chance.choice(["ADDED", "MODIFIED", "DELETED"])
+        store.apply({"type": kind, "object": service(f"shop/{name}", port)})
+        ports[name] = None if kind == "DELETED" else port
+        if chance.random() < 0.5:
+            given.append((store.objects(), sorted(each for each in ports.items() if each[1])))
+    for objects, expected in given:
+        assert [(each.name, each.ports[0].node_port) for each in objects] == expected
+
+
 def test_a_lone_change_is_quick_and_an_endless_burst_is_bounded():
     assert Batch(0, 0).due == 0.1
     assert Batch(0, 3, 200).due == 4
     assert Batch(0, 9.9, 1000).due == 10
+    assert Batch(0, 0, least_quiet=1).due == Batch(0, 0, 200, least_quiet=1).due == 1
 
 
 def test_back_off_is_capped():
