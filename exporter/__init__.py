@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from exporter.errors import ExporterError
     from exporter.model.features import Feature
     from exporter.model.findings import Finding
-    from exporter.model.resources import OutputOf, Resource, Secret
+    from exporter.model.resources import OutputOf, Resource, SecretInput
     from exporter.model.targets import Allocated, BalancerPlan, Built, Support, Target, register_target
     from exporter.plan.result import Change, Plan, Verdict
     from exporter.sources.interface import Source
@@ -33,7 +33,7 @@ __all__ = [
     "Plan",
     "Publication",
     "Resource",
-    "Secret",
+    "SecretInput",
     "Source",
     "Support",
     "Target",
@@ -51,7 +51,7 @@ _HOMES = {
     "errors": ("ExporterError",),
     "model.features": ("Feature",),
     "model.findings": ("Finding",),
-    "model.resources": ("OutputOf", "Resource", "Secret"),
+    "model.resources": ("OutputOf", "Resource", "SecretInput"),
     "model.targets": ("Allocated", "BalancerPlan", "Built", "Support", "Target", "register_target"),
     "plan.result": ("Change", "Plan", "Verdict"),
     "sources.interface": ("Source",),

@@ -6,7 +6,7 @@ tenant, and it must not stay open when its object has asked for a restriction.
 
 from collections.abc import Collection, Iterator, Mapping
 
-from exporter.agent.documents import KnownValue
+from exporter.agent.known_values import KnownValue
 from exporter.model.routes import restriction
 
 # Where a backend sends traffic: a cluster or an address, and what it dials there, in words.

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from exporter.agent.admin import StatRow, server_health, server_rows
-from exporter.agent.live import LiveBackend, LiveHealth, LiveRoute, LiveServer
+from exporter.agent.live_health import LiveBackend, LiveHealth, LiveRoute, LiveServer
 from exporter.agent.tls import TlsChoice
 from exporter.model.claims import socket_text
 from exporter.model.routes import HealthCheck

@@ -8,14 +8,14 @@ from exporter.agent.admin import server_health
 from exporter.agent.generations import Folder, Saved
 from exporter.agent.last_good import LastGood, Selection
 from exporter.agent.loading import FileLoader
+from exporter.agent.nginx import UdpProxy
 from exporter.agent.patching import Configuration
 from exporter.agent.ports import unbindable
 from exporter.agent.rewind import Rewind
 from exporter.agent.runners import Runner
 from exporter.agent.tls import TlsChoice, TlsChooser
-from exporter.agent.udp import UdpProxy
 from exporter.agent.unsealing import Keyring
-from exporter.agent.validation import Objection
+from exporter.agent.validation import Refusal
 from exporter.consul.client import KeyValue
 from exporter.consul.follower import Reading
 from exporter.errors import ExporterError
@@ -142,7 +142,7 @@ class Installer:
         if not self.served.values:
             _check_some_route_works(rendered)
         failed = {key: why for key, why in rendered.refused.items() if key not in choice.refused}
-        objection = Objection(next(iter(failed.values())), failed, {}) if failed else None
+        objection = Refusal(next(iter(failed.values())), failed, {}) if failed else None
         if objection := objection or self.loader.run(Configuration(rendered, tls.listed), self.tls.for_checking(tls)):
             self._blame(objection, choice, rendered)
             return False
@@ -185,7 +185,7 @@ class Installer:
             rendered = render(tls)
         return rendered, tls
 
-    def _blame(self, objection: Objection, choice: Selection, rendered: Rendered) -> None:
+    def _blame(self, objection: Refusal, choice: Selection, rendered: Rendered) -> None:
         """Sets aside the certificates or changed routes at fault. A route that works today is never at fault."""
         for name, why in objection.certificates.items():
             self.tls.set_aside(name, why)

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
-from exporter.agent.documents import KnownValue, KnownValues
 from exporter.agent.hazards import find_hazards
+from exporter.agent.known_values import KnownValue, KnownValues
 from exporter.model.routes import encode
 from exporter.targets.haproxy.reader import Reader
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from exporter.agent.admin import Command, CommandRefused, open_session, server_health
 from exporter.agent.certificate_list import CERTIFICATE_LIST
 from exporter.agent.generations import Folder
+from exporter.agent.nginx import NGINX_CONF, UdpProxy
 from exporter.agent.patching import Configuration, NeedsReload
 from exporter.agent.runners import Runner, Supervisor
-from exporter.agent.udp import NGINX_CONF, UdpProxy
-from exporter.agent.validation import Objection, check_haproxy, check_keepalived
+from exporter.agent.validation import Refusal, check_haproxy, check_keepalived
 from exporter.errors import ExporterError
 from exporter.targets.haproxy.certificates import Certificates
 
@@ -28,10 +28,10 @@ class FileLoader:
         self._written: Configuration | None = None
         self.reloads = self.runtime_updates = 0
 
-    def check(self, wanted: Configuration, certificates: Certificates) -> Objection | None:
+    def check(self, wanted: Configuration, certificates: Certificates) -> Refusal | None:
         return check_haproxy(self._folder.stage(self._files(wanted)), wanted.rendered, certificates)
 
-    def run(self, wanted: Configuration, certificates: Certificates) -> Objection | None:
+    def run(self, wanted: Configuration, certificates: Certificates) -> Refusal | None:
         """After this, `write` must bring the files up to date."""
         if not self._runner.serving:
             self._running = None
@@ -80,7 +80,7 @@ class FileLoader:
             return False
         return True
 
-    def _reload(self, wanted: Configuration, certificates: Certificates) -> Objection | None:
+    def _reload(self, wanted: Configuration, certificates: Certificates) -> Refusal | None:
         generation = self._folder.stage(self._files(wanted))
         # Our own HAProxy checks the files as it starts, beside the old one. Reading them twice would double the wait.
         if not self._runner.supervised and (objection := check_haproxy(generation, wanted.rendered, certificates)):

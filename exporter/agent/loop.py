@@ -13,8 +13,8 @@ from exporter.agent.counters import RouteCounters
 from exporter.agent.generations import Folder
 from exporter.agent.inspection import AgentReport
 from exporter.agent.installer import Installer
+from exporter.agent.nginx import UdpProxy
 from exporter.agent.runners import Runner, Supervisor
-from exporter.agent.udp import UdpProxy
 from exporter.backoff import Backoff
 from exporter.consul.client import KeyValue
 from exporter.consul.connection import ConsulConnection

@@ -13,7 +13,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from exporter.agent.admin import open_session
 from exporter.agent.counters import CounterReading, RouteCounters
 from exporter.agent.inspection import AgentReport, live_health, status_document
-from exporter.agent.live import HEALTH_JSON, HEALTH_PATH
+from exporter.agent.live_health import HEALTH_JSON, HEALTH_PATH
 from exporter.agent.status_page import status_page
 from exporter.probes import Answer, ProbeServer, metrics_answer
 

@@ -15,11 +15,11 @@ from exporter.agent.installer import Installer
 from exporter.agent.last_good import SETTLE_SECONDS
 from exporter.agent.loop import AgentLoop
 from exporter.agent.monitoring import StatusServer
+from exporter.agent.nginx import UdpProxy
 from exporter.agent.ports import is_own_address
 from exporter.agent.programs import find_program
 from exporter.agent.runners import MAX_OLD_PROCESSES, Commanded, Runner, Supervisor
 from exporter.agent.secret_files import check_secrets_folder
-from exporter.agent.udp import UdpProxy
 from exporter.agent.unsealing import Keyring
 from exporter.consul.client import ConsulClient
 from exporter.consul.connection import ConsulConnection

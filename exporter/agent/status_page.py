@@ -9,7 +9,7 @@ from typing import Literal
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from exporter.agent.live import LiveCertificate, LiveHealth, LiveRoute
+from exporter.agent.live_health import LiveCertificate, LiveHealth, LiveRoute
 from exporter.probes import Answer
 
 EXPIRING = timedelta(days=14)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from exporter.agent.certificate_folder import CertificateFolder, FolderCertificate
 from exporter.agent.certificate_list import ListedCertificate, fits_a_line, folder_lines, secret_lines, wildcard_of
-from exporter.agent.live import LiveCertificate
+from exporter.agent.live_health import LiveCertificate
 from exporter.agent.secret_files import SecretFiles
 from exporter.agent.unsealing import Keyring, Unsealed
 from exporter.targets.haproxy.certificates import Certificates

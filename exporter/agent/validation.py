@@ -13,13 +13,13 @@ _MAX_ALERT = 400
 
 
 @dataclass(frozen=True)
-class Objection:
+class Refusal:
     summary: str
     routes: dict[str, str]  # the reason for each key
     certificates: dict[str, str]
 
 
-def check_haproxy(generation: Path, rendered: Rendered, certificates: Certificates) -> Objection | None:
+def check_haproxy(generation: Path, rendered: Rendered, certificates: Certificates) -> Refusal | None:
     config = generation / "haproxy.cfg"
     output = complaints([find_program("haproxy"), "-c", "-f", str(config)], generation.parents[1])
     if output is None:
@@ -37,7 +37,7 @@ def check_haproxy(generation: Path, rendered: Rendered, certificates: Certificat
             if section in rendered.owners and not bad_certificates:
                 routes.setdefault(rendered.owners[section], why)
     summary = " ".join(alert[:_MAX_ALERT] for alert in alerts[:3])
-    return Objection(f"haproxy -c refuses the new files: {summary}", routes, bad_certificates)
+    return Refusal(f"haproxy -c refuses the new files: {summary}", routes, bad_certificates)
 
 
 def alerts_in(output: list[str]) -> list[str]:

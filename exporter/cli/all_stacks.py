@@ -33,7 +33,7 @@ def plan_fleet(request: "Request", output: str, strict: bool, detailed: bool) ->
     from exporter.config.cross_checks import fleet_problems
     from exporter.report.fleet import print_fleet
     from exporter.report.summary import exit_code, verdict_line
-    from exporter.report.text import plain
+    from exporter.report.wording import plain
 
     results: dict[str, Run | ExporterError] = {}
     configs: dict[str, Config] = {}

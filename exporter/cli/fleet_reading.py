@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from exporter.agent.live import fetch_health
+from exporter.agent.live_health import fetch_health
 from exporter.cli.request import Request
 from exporter.config.load import Config, load_config
 from exporter.config.project import find_project

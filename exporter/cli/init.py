@@ -56,7 +56,7 @@ def init(
       service-exporter init --stack prod --rewrite
       kubectl get deployment kube-service-exporter -o yaml | service-exporter init --from-deployment -
     """
-    from exporter.report.text import plain
+    from exporter.report.wording import plain
     from exporter.scaffold.initialize import REWRITE_ADVICE, InitRequest, initialise
 
     outcome = initialise(

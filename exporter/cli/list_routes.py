@@ -36,7 +36,7 @@ def routes(
     from exporter.cli.fleet_reading import published_fleet
     from exporter.report.route_table import RouteFilter, route_lines, route_rows
     from exporter.report.table import print_lines
-    from exporter.report.text import plain
+    from exporter.report.wording import plain
 
     fleet = published_fleet(stack, overrides or [], balancer, agents or [])
     rows = route_rows(fleet, RouteFilter(namespace, cluster, host))

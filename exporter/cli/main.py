@@ -9,7 +9,7 @@ import typer
 
 from exporter.cli import agent, all_stacks, init, keygen, list_routes, plan, prune, render, sync, upgrade
 from exporter.errors import ExporterError
-from exporter.report.text import plain
+from exporter.report.wording import plain
 
 app = typer.Typer(
     name="service-exporter",

@@ -36,7 +36,7 @@ def prune(
     from exporter.config.load import load_config
     from exporter.config.overrides import with_overrides
     from exporter.model.published import StackState
-    from exporter.report.text import counted, plain
+    from exporter.report.wording import counted, plain
 
     config = load_config(stack, overrides or [], manifests=manifests or [])
     command = this_command() if retire else this_command("--yes")

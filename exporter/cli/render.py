@@ -39,7 +39,7 @@ def render(
     from exporter.config.load import load_config
     from exporter.model.published import StackState
     from exporter.pipeline import read_and_plan
-    from exporter.report.text import counted, plain
+    from exporter.report.wording import counted, plain
     from exporter.targets.haproxy.rendering import RenderOptions
     from exporter.tree import folder
     from exporter.tree.layout import tree_files

@@ -31,7 +31,7 @@ def upgrade(
       service-exporter upgrade
       service-exporter upgrade my-fleet --rewrite
     """
-    from exporter.report.text import plain
+    from exporter.report.wording import plain
     from exporter.scaffold.upgrading import UpgradeRequest, upgrade_project
 
     outcome = upgrade_project(UpgradeRequest(directory, source, rewrite, check, ci_systems(ci)))

@@ -1,4 +1,4 @@
 """Keeps every released function and class importable from its old path.
 
-`table.py` says where each one is now. The other modules here are wrappers for those that were replaced.
+`old_names.py` says where each one is now. The other modules here are wrappers for those that were replaced.
 """

@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-from exporter.compat.table import MODULES, NAMES, PACKAGES
+from exporter.compat.old_names import MODULES, NAMES, PACKAGES
 
 _ROOT = "exporter."
 

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from exporter.model.routes import Backend, Protocol
 from exporter.targets.haproxy.backend_sections import BackendSection, Watching, sections_of
+from exporter.targets.haproxy.cluster_parts import ClusterPart
 from exporter.targets.haproxy.frontend_sections import Surroundings, frontend_text
 from exporter.targets.haproxy.maps import HEADERS, maps_of
 from exporter.targets.haproxy.memo import Memo
 from exporter.targets.haproxy.merge import Merger
 from exporter.targets.haproxy.merged import Frontend, Merged, MergedRule, Socket
-from exporter.targets.haproxy.parts import Part
 from exporter.targets.haproxy.ranges import Ranges
 from exporter.targets.haproxy.reader import ClusterRoute, Documents
 from exporter.targets.haproxy.servers import Server, servers_for
@@ -35,14 +35,14 @@ def merge(documents: Documents, held: Collection[str], memo: Memo) -> Merged:
 
 def servers_of(source: ClusterRoute, backend: Backend) -> list[Server]:
     route = source.route.model_copy(update={"backends": {"only": backend}})
-    return servers_for([Part(replace(source, route=route), "only", "tcp")], None)
+    return servers_for([ClusterPart(replace(source, route=route), "only", "tcp")], None)
 
 
-def backend_section(part: Part, overrides: Overrides | None) -> BackendSection:
+def backend_section(part: ClusterPart, overrides: Overrides | None) -> BackendSection:
     return sections_of((replace(part, refused=overrides is None),), None, overrides or Overrides({}), Watching())[0]
 
 
-def shares_of(target: MergedRule, sections: Mapping[Part, BackendSection]) -> Shares:
+def shares_of(target: MergedRule, sections: Mapping[ClusterPart, BackendSection]) -> Shares:
     parts = [replace(part, refused=not sections[part].servers) for part in target.parts]
     weights = replace(target, parts=parts).weights
     named = tuple((part.name, weight) for part, weight in weights.items())

@@ -23,7 +23,7 @@ from exporter.model.resources import substituted
 from exporter.pipeline import Run, read_and_plan
 from exporter.plan.result import Plan, Verdict
 from exporter.report.preview import preview_text, strict_failure
-from exporter.report.text import plain
+from exporter.report.wording import plain
 from exporter.targets.resource_list import StackContents
 
 MOST_FINDINGS = 100

@@ -16,7 +16,7 @@ from exporter.model.objects import Snapshot
 from exporter.model.published import Published
 from exporter.model.settings import Settings
 from exporter.plan.needs import listed_kinds
-from exporter.sources.certificates import takes_certificates
+from exporter.sources.route_certificates import takes_certificates
 
 if TYPE_CHECKING:
     from exporter.kube.api import KubeApi

@@ -23,20 +23,20 @@ class OutputOf:
 
 
 @dataclass(frozen=True)
-class Secret:
+class SecretInput:
     """Stands in an input for a value that Pulumi must encrypt in the state."""
 
     value: Any
 
     def __repr__(self) -> str:
-        return "Secret(...)"
+        return "SecretInput(...)"
 
 
 @dataclass(frozen=True)
 class Resource:
     type: str
     name: str
-    inputs: Mapping[str, Any]  # JSON with Pulumi's camelCase names, plus OutputOf and Secret at any depth
+    inputs: Mapping[str, Any]  # JSON with Pulumi's camelCase names, plus OutputOf and SecretInput at any depth
     depends_on: tuple[ResourceId, ...] = ()
     delete_before_replace: bool = False
     provider: ResourceId | None = None  # None: the package's default provider
@@ -69,7 +69,7 @@ class Resource:
 def references(value: Any) -> Iterator[OutputOf]:
     if isinstance(value, OutputOf):
         yield value
-    elif isinstance(value, Secret):
+    elif isinstance(value, SecretInput):
         yield from references(value.value)
     elif isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
@@ -77,13 +77,13 @@ def references(value: Any) -> Iterator[OutputOf]:
 
 
 def substituted(value: Any, output: Callable[[OutputOf], Any], secret: Callable[[Any], Any]) -> Any:
-    """A copy of an input, with what the functions give in place of each OutputOf and Secret."""
+    """A copy of an input, with what the functions give in place of each OutputOf and SecretInput."""
     if isinstance(value, str):
         return value
     if isinstance(value, Mapping):
         return {name: substituted(item, output, secret) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [substituted(item, output, secret) for item in value]
-    if isinstance(value, Secret):
+    if isinstance(value, SecretInput):
         return secret(substituted(value.value, output, secret))
     return output(value) if isinstance(value, OutputOf) else value

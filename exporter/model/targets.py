@@ -123,5 +123,5 @@ def target_names() -> list[str]:
 
 def target_named(name: str) -> Target:
     if name not in _registered and name in _BUILT_IN:
-        register_target(import_module(f"exporter.targets.{name}.target").TARGET)
+        register_target(import_module(f"exporter.targets.{name}.{name}_target").TARGET)
     return _registered[name]

@@ -21,7 +21,7 @@ from exporter.plan.guards.verdicts import stray_keys
 from exporter.plan.planner import Decided, Inputs, decide, make_plan
 from exporter.plan.result import Plan
 from exporter.plan.routing.stored import route_owner
-from exporter.plan.tracking.differences import KeyTracker, replaced
+from exporter.plan.tracking.deltas import KeyTracker, replaced
 from exporter.plan.tracking.joined import joined
 from exporter.plan.tracking.reads import NODES, KnownCluster, NarrowScope, NotedSnapshot
 from exporter.plan.tracking.resting import RestingUnits

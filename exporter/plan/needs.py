@@ -13,10 +13,10 @@ from exporter.model.published import Published
 from exporter.model.routes import Route, UnreadableDocument, decode
 from exporter.model.settings import Balancer, Settings
 from exporter.sources.backends import backend_mode
-from exporter.sources.certificates import takes_certificates
 from exporter.sources.draft import is_secret_name
 from exporter.sources.ingress import parse_default_backend
 from exporter.sources.registry import SOURCES, choose, claimable_in_any_order
+from exporter.sources.route_certificates import takes_certificates
 
 _CACHED_ROUTES = 8192  # `watch` asks after every edit
 

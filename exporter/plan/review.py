@@ -13,7 +13,7 @@ from exporter.plan.result import Plan
 from exporter.plan.routing.context import Context
 from exporter.plan.routing.overlaps import warn_of_shared_hosts, warn_of_undrainable
 from exporter.plan.routing.stored import StoredRoute
-from exporter.sources.certificates import key_pairs
+from exporter.sources.route_certificates import key_pairs
 
 
 def reviewed(plan: Plan, snapshot: Snapshot, context: Context, foreign: Sequence[StoredRoute]) -> Plan:

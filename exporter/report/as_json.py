@@ -7,7 +7,7 @@ from exporter.plan.outputs import stack_outputs
 from exporter.plan.result import Change
 from exporter.report.attribution import own_plan, pending_changes
 from exporter.report.effects import traffic_effects
-from exporter.report.moves import move_effects
+from exporter.report.move_lines import move_effects
 from exporter.report.summary import verdict_line
 from exporter.targets.building import build_targets
 from exporter.targets.resource_list import target_resources

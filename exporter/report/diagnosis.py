@@ -8,9 +8,9 @@ from exporter.model.targets import CLOUD_ADDRESS
 from exporter.report.questions import Question, requests_for
 from exporter.report.served import Served
 from exporter.report.table import Line
-from exporter.report.text import counted
+from exporter.report.wording import counted
 from exporter.targets.haproxy.listing import ServedBackend, ServedRule
-from exporter.targets.haproxy.lookup import Outcome, Request, Ruling, find_rule
+from exporter.targets.haproxy.lookup import ClientRequest, Outcome, Ruling, find_rule
 
 _MOST_SERVERS = 10
 _CAUSES: dict[Outcome, str] = {
@@ -35,7 +35,7 @@ def explain_traffic(question: Question, fleet: Sequence[Served]) -> list[Line]:
     return lines
 
 
-def _explained(served: Served, request: Request) -> Iterator[Line]:
+def _explained(served: Served, request: ClientRequest) -> Iterator[Line]:
     ruling = find_rule(served.merged, request)
     is_cloud = request.address == CLOUD_ADDRESS
     where = f"port {request.port} of its cloud's address" if is_cloud else socket_text(request.address, request.port)
@@ -76,7 +76,7 @@ def _rule_lines(served: Served, rule: ServedRule) -> Iterator[str]:
             yield f"  and {len(servers) - _MOST_SERVERS} more"
 
 
-def _causes(served: Served, request: Request, ruling: Ruling) -> Iterator[str]:
+def _causes(served: Served, request: ClientRequest, ruling: Ruling) -> Iterator[str]:
     """In the order that a client meets them."""
     rule = ruling.rule
     if served.live and not served.live.healthy:
@@ -117,7 +117,7 @@ def _success(served: Served, rule: ServedRule) -> str:
     return f"{'Served' if served.live else 'Routed'} by {rule.object}."
 
 
-def _cautions(served: Served, request: Request, rule: ServedRule, is_cloud: bool) -> Iterator[str]:
+def _cautions(served: Served, request: ClientRequest, rule: ServedRule, is_cloud: bool) -> Iterator[str]:
     """What may fail, but cannot be known from here."""
     route = rule.backends[0].source.route
     if not request.client and route.source_ranges:

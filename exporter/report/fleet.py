@@ -9,7 +9,7 @@ from exporter.report.as_json import plan_json
 from exporter.report.markdown import MAX_BYTES, code, plan_markdown
 from exporter.report.summary import has_changes, verdict_line
 from exporter.report.table import print_lines, print_table
-from exporter.report.text import counted
+from exporter.report.wording import counted
 
 Results = Mapping[str, Run | ExporterError]
 

@@ -10,9 +10,9 @@ from exporter.plan.result import Change, Verdict
 from exporter.report.attribution import own_plan, pending_changes
 from exporter.report.differences import differences, unseen_difference
 from exporter.report.effects import traffic_effects
-from exporter.report.moves import move_effects
+from exporter.report.move_lines import move_effects
 from exporter.report.summary import takeover_lines, verdict_line
-from exporter.report.text import counted, plain, shortened
+from exporter.report.wording import counted, plain, shortened
 
 # GitHub takes 65,536 characters. The rest is room for a workflow's own lines.
 MAX_BYTES = 60_000
@@ -25,7 +25,7 @@ _INERT = re.compile(r"[A-Za-z](?:[-A-Za-z0-9 ./,;'\"()]|: )*")
 
 
 @dataclass(frozen=True)
-class _Section:
+class _ReportSection:
     title: str
     noun: str
     blocks: Sequence[str]  # the most important first
@@ -39,14 +39,14 @@ def plan_markdown(run: Run, limit: int = MAX_BYTES) -> str:
     old = [_finding(each) for each in plan.findings if not run.is_new(each)]
     effects = [*move_effects(run), *traffic_effects(plan)]
     sections = [
-        _Section("Guards", "guard verdict", list(map(_guard, plan.verdicts)), "\n\n"),
-        _Section("Findings from this change" if run.baseline else "Findings", "finding", new),
-        _Section("Traffic", "traffic effect", [f"- {_prose(effect)}" for effect in effects]),
-        _Section("Changes", "changed object", _changes(plan.changes), "\n\n"),
-        _Section("Catalog", "catalog change", [f"- {c.action} {code(c.key)}" for c in plan.instance_changes]),
-        _Section("Takeover", "takeover line", [f"- {_prose(line)}" for line in takeover_lines(plan)]),
-        _Section("Changes that were already pending", "pending change", pending),
-        _Section("Findings that were already there", "older finding", old),
+        _ReportSection("Guards", "guard verdict", list(map(_guard, plan.verdicts)), "\n\n"),
+        _ReportSection("Findings from this change" if run.baseline else "Findings", "finding", new),
+        _ReportSection("Traffic", "traffic effect", [f"- {_prose(effect)}" for effect in effects]),
+        _ReportSection("Changes", "changed object", _changes(plan.changes), "\n\n"),
+        _ReportSection("Catalog", "catalog change", [f"- {c.action} {code(c.key)}" for c in plan.instance_changes]),
+        _ReportSection("Takeover", "takeover line", [f"- {_prose(line)}" for line in takeover_lines(plan)]),
+        _ReportSection("Changes that were already pending", "pending change", pending),
+        _ReportSection("Findings that were already there", "older finding", old),
     ]
     heading = f"### {code(plan.settings.cluster_id)}: {verdict_line(run)}"
     return _fit(heading, [section for section in sections if section.blocks], limit)
@@ -63,7 +63,7 @@ def _prose(text: str) -> str:
     return text if len(text) <= _LONGEST_LINE and _INERT.fullmatch(text) and "www." not in text.lower() else code(text)
 
 
-def _fit(heading: str, sections: Sequence[_Section], limit: int) -> str:
+def _fit(heading: str, sections: Sequence[_ReportSection], limit: int) -> str:
     """Shares the room evenly, and passes on what a short section does not use."""
     room = limit - len(heading.encode()) - _NOTE_BYTES - sum(len(section.title) + 10 for section in sections)
     shown: dict[str, Sequence[str]] = {}

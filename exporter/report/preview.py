@@ -7,7 +7,7 @@ from exporter.model.annotations import BOOLEANS
 from exporter.model.findings import Finding
 from exporter.pipeline import Run
 from exporter.report.table import report_lines
-from exporter.report.text import counted, plain
+from exporter.report.wording import counted, plain
 
 _MOST_ROWS = 50
 

@@ -9,7 +9,7 @@ from exporter.errors import ExporterError
 from exporter.model.fields import canonical_address, is_address
 from exporter.model.routes import Protocol
 from exporter.report.served import Served
-from exporter.targets.haproxy.lookup import Request
+from exporter.targets.haproxy.lookup import ClientRequest
 from exporter.targets.haproxy.merged import Frontend, wildcard_of
 
 _USUAL_PORTS = {"http": 80, "https": 443}
@@ -52,7 +52,7 @@ def _address(option: str, text: str | None) -> str | None:
     return canonical_address(text) if text else None
 
 
-def requests_for(question: Question, fleet: Sequence[Served]) -> list[tuple[Served, Request]]:
+def requests_for(question: Question, fleet: Sequence[Served]) -> list[tuple[Served, ClientRequest]]:
     """DNS is not asked. A host is looked for wherever a rule names it, and else on each balancer's own address."""
     places = [(served, each) for served in fleet for each in served.merged.frontends if _fits(question, served, each)]
     if not question.address:
@@ -75,7 +75,7 @@ def _fits(question: Question, served: Served, frontend: Frontend) -> bool:
     return port == _USUAL_PORTS[question.scheme] or (address, port) in _own_sockets(served, question.scheme)
 
 
-def _closed_doors(question: Question, fleet: Sequence[Served]) -> Iterator[tuple[Served, Request]]:
+def _closed_doors(question: Question, fleet: Sequence[Served]) -> Iterator[tuple[Served, ClientRequest]]:
     """Where nothing fits, the balancers that would have been asked, so that each can say why it does not answer."""
     scheme = question.scheme or "http"
     for served in fleet:
@@ -94,5 +94,5 @@ def _own_sockets(served: Served, scheme: str) -> list[tuple[str, int]]:
     ]
 
 
-def _request(question: Question, socket: tuple[str, int], protocol: Protocol) -> Request:
-    return Request(*socket, question.scheme or protocol, question.host, question.path, question.client)
+def _request(question: Question, socket: tuple[str, int], protocol: Protocol) -> ClientRequest:
+    return ClientRequest(*socket, question.scheme or protocol, question.host, question.path, question.client)

@@ -9,7 +9,7 @@ from exporter.model.targets import CLOUD_ADDRESS
 from exporter.report.differences import address_text
 from exporter.report.served import Served
 from exporter.report.table import Line
-from exporter.report.text import counted
+from exporter.report.wording import counted
 from exporter.targets.haproxy.listing import ServedBackend, ServedRule, served_rules
 from exporter.targets.haproxy.merged import wildcard_of
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from exporter.agent.live import LiveBackend, LiveCertificate, LiveHealth, LiveRoute
+from exporter.agent.live_health import LiveBackend, LiveCertificate, LiveHealth, LiveRoute
 from exporter.model.balancer_keys import parse_key
 from exporter.model.routes import BalancerConfig, decode_claims
 from exporter.model.targets import CLOUD_ADDRESS

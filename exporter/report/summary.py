@@ -5,7 +5,7 @@ from collections import Counter
 from exporter.pipeline import Run
 from exporter.plan.result import Plan
 from exporter.report.attribution import own_plan, pending_changes
-from exporter.report.text import counted
+from exporter.report.wording import counted
 
 
 def has_changes(plan: Plan) -> bool:

@@ -11,9 +11,9 @@ from exporter.plan.result import Change
 from exporter.report.attribution import own_plan, pending_changes
 from exporter.report.differences import differences, unseen_difference
 from exporter.report.effects import traffic_effects
-from exporter.report.moves import move_effects
+from exporter.report.move_lines import move_effects
 from exporter.report.summary import takeover_lines, verdict_line
-from exporter.report.text import counted, plain, shortened
+from exporter.report.wording import counted, plain, shortened
 
 _COLOURS = {"create": "green", "update": "yellow", "delete": "red", "error": "red", "warning": "yellow"}
 _MOST_FIELDS = 20

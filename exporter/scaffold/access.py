@@ -11,9 +11,9 @@ from exporter.model.kinds import KINDS
 from exporter.model.settings import Settings
 from exporter.plan.needs import listed_kinds
 from exporter.plan.records import catalog
-from exporter.sources.certificates import takes_certificates
 from exporter.sources.ingress import parse_default_backend
 from exporter.sources.registry import SOURCES
+from exporter.sources.route_certificates import takes_certificates
 
 Manifest = dict[str, Any]
 Rule = dict[str, list[str]]

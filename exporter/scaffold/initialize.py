@@ -13,17 +13,17 @@ from exporter.config.overrides import with_overrides
 from exporter.config.project import Project
 from exporter.errors import ExporterError
 from exporter.kube.kubeconfig import current_context, kubeconfig_paths
-from exporter.report.text import plain
-from exporter.scaffold import contents
-from exporter.scaffold.comparing import (
+from exporter.report.wording import plain
+from exporter.scaffold import file_texts
+from exporter.scaffold.deployment import Imported, read_deployment
+from exporter.scaffold.new_stack import CLUSTER_ID, NewStack, check_name, new_stack
+from exporter.scaffold.outdated_files import (
     cluster_files_now,
     existing_project,
     missing_and_differing,
     present_text,
     stack_config,
 )
-from exporter.scaffold.deployment import Imported, read_deployment
-from exporter.scaffold.new_stack import CLUSTER_ID, NewStack, check_name, new_stack
 from exporter.scaffold.pinning import installed_source, named_source, unpinned_notes
 from exporter.scaffold.target_setup import extras_for
 from exporter.scaffold.writing import replace_files, write_new
@@ -65,7 +65,9 @@ class Initialized:
 
 def initialise(request: InitRequest) -> Initialized:
     if request.image is not None and not re.fullmatch(r"[\w][-\w./:@]*", request.image, re.ASCII):
-        raise ExporterError(f"--image {request.image!r:.200}: write an image's name, such as {contents.EXAMPLE_IMAGE}")
+        raise ExporterError(
+            f"--image {request.image!r:.200}: write an image's name, such as {file_texts.EXAMPLE_IMAGE}"
+        )
     root = Path(os.path.abspath(request.directory or "."))
     existing = existing_project(root, look_above=request.directory is None)
     if existing and request.source:
@@ -77,7 +79,7 @@ def initialise(request: InitRequest) -> Initialized:
         return _refresh(existing, check_name(request.stack or ""), request)
     if request.rewrite:
         raise ExporterError("--rewrite is for a stack that exists; name it with --stack, and give no settings")
-    project = existing or Project(root / "Pulumi.yaml", contents.PROJECT_NAME, root / contents.STACK_FOLDER, {})
+    project = existing or Project(root / "Pulumi.yaml", file_texts.PROJECT_NAME, root / file_texts.STACK_FOLDER, {})
     return _add_stack(project, request, is_new=existing is None)
 
 
@@ -96,15 +98,16 @@ def _add_stack(project: Project, request: InitRequest, is_new: bool) -> Initiali
     notes = [plain(note.text) for note in open_notes] + _context_notes(project, stack)
     defaults = {key: value for key, value in stack.values.items() if is_new and key == _BALANCERS}
     stack_file = os.path.relpath(project.stack_file(stack.name), root)
-    texts = {stack_file: contents.stack_file({k: v for k, v in stack.values.items() if k not in defaults}, notes)}
-    texts |= contents.cluster_files(stack.name, stack.config, request.image or contents.EXAMPLE_IMAGE)
+    texts = {stack_file: file_texts.stack_file({k: v for k, v in stack.values.items() if k not in defaults}, notes)}
+    texts |= file_texts.cluster_files(stack.name, stack.config, request.image or file_texts.EXAMPLE_IMAGE)
     vendored = {}
     if is_new:
         source = installed_source() if request.source is None else named_source(request.source)
         vendored = source.files
         extras = extras_for([stack.config.settings])
         texts = (
-            contents.project_files(stack.name, defaults, source, extras, request.systems or contents.CI_SYSTEMS) | texts
+            file_texts.project_files(stack.name, defaults, source, extras, request.systems or file_texts.CI_SYSTEMS)
+            | texts
         )
         notes += unpinned_notes(extras)
         for name, note in _MAY_EXIST.items():

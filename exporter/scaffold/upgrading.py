@@ -15,8 +15,8 @@ from packaging.version import Version
 from exporter.config.load import Config
 from exporter.config.project import Project
 from exporter.errors import ExporterError
-from exporter.scaffold import contents
-from exporter.scaffold.comparing import (
+from exporter.scaffold import file_texts
+from exporter.scaffold.outdated_files import (
     cluster_files_now,
     existing_project,
     missing_and_differing,
@@ -71,8 +71,8 @@ def upgrade_project(request: UpgradeRequest) -> Upgraded:
     root, (configs, notes) = project.directory, _stack_configs(project)
     extras = extras_for(config.settings for config in configs.values())
     source = installed_source() if request.source is None else named_source(request.source)
-    systems = request.systems or contents.ci_systems_in(root)
-    fresh = contents.project_files(_first_stack(project), {}, source, extras, systems)
+    systems = request.systems or file_texts.ci_systems_in(root)
+    fresh = file_texts.project_files(_first_stack(project), {}, source, extras, systems)
     requirements = _with_own_lines(fresh["requirements.txt"], present_text(root / "requirements.txt"))
     fresh = {name: text for name, text in fresh.items() if name not in _NOT_COMPARED}
     for stack, config in configs.items():

@@ -5,8 +5,8 @@ from exporter.model.fields import canonical_address
 from exporter.model.findings import Broken, quoted
 from exporter.model.objects import Service
 from exporter.model.settings import Balancer
-from exporter.sources.access import is_ignored
 from exporter.sources.draft import AddressWish
+from exporter.sources.restrictions import is_ignored
 
 _PINS = (*(f"{prefix}loadBalancerIPs" for prefix in METALLB), "kube-vip.io/loadbalancerIPs")
 _BY_DHCP = ("0.0.0.0", "::")

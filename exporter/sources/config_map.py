@@ -12,12 +12,12 @@ from exporter.model.objects import ConfigMap, Service, ServicePort, Snapshot
 from exporter.model.routes import VERSION, HealthCheck, Listener, Route, Rule
 from exporter.model.selectors import parse_selector
 from exporter.model.settings import Balancer, Settings
-from exporter.sources.access import Access, annotated_access, backend_access
 from exporter.sources.backends import BackendMaker
 from exporter.sources.classes import Choice, by_class, if_serving
 from exporter.sources.draft import AddressWish, Draft, checked_port
 from exporter.sources.interface import ShownLease, Source
-from exporter.sources.ports import carried_ports, source_ranges, udp_check
+from exporter.sources.restrictions import Access, annotated_access, backend_access
+from exporter.sources.service_ports import carried_ports, source_ranges, udp_check
 
 ADDRESS_KEY = "bind-ip"
 STATUS_KEY = "status"

@@ -10,18 +10,6 @@ from exporter.model.kinds import KINDS
 from exporter.model.objects import INGRESS_VERSION, Ingress, IngressBackend, Snapshot
 from exporter.model.routes import VERSION, Backend, Listener, Route, Rule
 from exporter.model.settings import Balancer, Settings
-from exporter.sources.access import (
-    Access,
-    annotated_access,
-    attribute_warnings,
-    backend_access,
-    blocked_name,
-    blocked_rule,
-    is_ignored,
-    listed_clients,
-    unless_everyone,
-    with_blocked,
-)
 from exporter.sources.backends import BackendMaker
 from exporter.sources.canaries import canary_percent, is_canary, main_of
 from exporter.sources.classes import Choice, by_class, if_serving
@@ -37,6 +25,18 @@ from exporter.sources.ingress_listeners import (
 from exporter.sources.ingress_paths import is_challenge
 from exporter.sources.ingress_rules import backend_name, ingress_rules
 from exporter.sources.interface import Source, TlsEntry
+from exporter.sources.restrictions import (
+    Access,
+    annotated_access,
+    attribute_warnings,
+    backend_access,
+    blocked_name,
+    blocked_rule,
+    is_ignored,
+    listed_clients,
+    unless_everyone,
+    with_blocked,
+)
 
 INGRESS_CLASS = "kubernetes.io/ingress.class"
 PRE_SHARED = "ingress.gcp.kubernetes.io/pre-shared-cert"

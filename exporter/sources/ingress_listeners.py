@@ -7,10 +7,10 @@ from exporter.model.annotations import spelling
 from exporter.model.findings import Broken, quoted
 from exporter.model.objects import Ingress
 from exporter.model.routes import Listener, Route, Rule
-from exporter.sources.access import blocked_name, blocked_rule, with_blocked
 from exporter.sources.backends import BackendMaker
 from exporter.sources.draft import checked_host, wildcard_of
 from exporter.sources.ingress_paths import is_challenge
+from exporter.sources.restrictions import blocked_name, blocked_rule, with_blocked
 
 ALLOW_HTTP = "kubernetes.io/ingress.allow-http"
 MAX_RULES = 10_000  # more than fit in one Consul value

@@ -33,7 +33,7 @@ _RESTS = {
 
 
 @dataclass(frozen=True)
-class Reading:
+class ParsedPath:
     path: str
     match: Match = "prefix"
     strip_prefix: bool = False
@@ -49,19 +49,19 @@ def uses_regex(notes: Mapping[str, str]) -> bool:
     return bool(notes.get(REWRITE_TARGET, "").strip()) or annotations.BOOLEANS.get(notes.get(USE_REGEX, ""), False)
 
 
-def plain_path(path: IngressPath) -> Reading:
+def plain_path(path: IngressPath) -> ParsedPath:
     text = checked_path(path.path, "a rule's path")
     if path.type == "Exact":
-        return Reading(text, "exact")
+        return ParsedPath(text, "exact")
     warning = ""
     if path.type == "ImplementationSpecific":
         text = text.removesuffix("/*")
         if re.search(r"\.[*+]|\][*+]", text):
             warning = f"the path {quoted(path.path)} is matched as plain text, not as a regular expression; simplify it"
-    return Reading(text.rstrip("/") or "/", warning=warning)
+    return ParsedPath(text.rstrip("/") or "/", warning=warning)
 
 
-def regex_path(path: IngressPath, target: str) -> Reading:
+def regex_path(path: IngressPath, target: str) -> ParsedPath:
     """`target` is the rewrite target, if there is one."""
     start, rest = _split(path.path)
     if is_challenge(start) and not rest:
@@ -72,8 +72,8 @@ def regex_path(path: IngressPath, target: str) -> Reading:
         return refused_path(path, "is a regular expression", "write a plain prefix, or /prefix(/|$)(.*)")
     start = checked_path(start or "/", "a rule's path")
     prefix = start.rstrip("/")
-    kept = Reading(start, "exact") if exact else Reading(prefix or "/")
-    stripped = Reading(kept.path, kept.match, strip_prefix=bool(prefix))
+    kept = ParsedPath(start, "exact") if exact else ParsedPath(prefix or "/")
+    stripped = ParsedPath(kept.path, kept.match, strip_prefix=bool(prefix))
     remainder = _RESTS[rest]
     if rest == "(.*)" and prefix == start and target in ("$1", prefix + "$1"):
         remainder = "$1"
@@ -86,8 +86,8 @@ def regex_path(path: IngressPath, target: str) -> Reading:
         warning = (
             f"ingress-nginx turns every path under {quoted(kept.path)} into /, and here only the prefix is stripped"
         )
-        return Reading(kept.path, kept.match, bool(prefix), f"{warning}; write /prefix(/|$)(.*) with the target /$2")
-    return Reading(
+        return ParsedPath(kept.path, kept.match, bool(prefix), f"{warning}; write /prefix(/|$)(.*) with the target /$2")
+    return ParsedPath(
         kept.path,
         kept.match,
         refusal=f"the path {quoted(path.path)} is rewritten to {quoted(target)}, and only stripping its prefix is "
@@ -95,12 +95,12 @@ def regex_path(path: IngressPath, target: str) -> Reading:
     )
 
 
-def refused_path(path: IngressPath, problem: str, advice: str) -> Reading:
+def refused_path(path: IngressPath, problem: str, advice: str) -> ParsedPath:
     start, rest = _split(path.path)
     whole = start if rest.startswith(("/", "(/", "$")) else start.rpartition("/")[0]
     usable = whole.startswith("/") and len(whole) <= MAX_PATH_LENGTH
     refusal = f"the path {quoted(path.path)} {problem}, so it is not served; {advice}"
-    return Reading((whole.rstrip("/") if usable else "") or "/", refusal=refusal)
+    return ParsedPath((whole.rstrip("/") if usable else "") or "/", refusal=refusal)
 
 
 def _split(pattern: str) -> tuple[str, str]:

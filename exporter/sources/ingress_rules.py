@@ -7,18 +7,18 @@ from exporter.model.fields import normal_path
 from exporter.model.findings import Broken, quoted
 from exporter.model.objects import Ingress, IngressBackend, IngressPath
 from exporter.model.routes import Match, Rule
-from exporter.sources.access import Access, blocked_rule
 from exporter.sources.backends import BackendMaker
 from exporter.sources.draft import checked_host
 from exporter.sources.ingress_paths import (
     REWRITE_TARGET,
-    Reading,
+    ParsedPath,
     is_challenge,
     plain_path,
     refused_path,
     regex_path,
     uses_regex,
 )
+from exporter.sources.restrictions import Access, blocked_rule
 
 
 def backend_name(backend: IngressBackend) -> str:
@@ -64,7 +64,7 @@ def _place(rule: Rule) -> tuple[str | None, str, Match]:
     return rule.host, normal_path(rule.path), rule.match
 
 
-def _reading(ingress: Ingress, path: IngressPath, access: Access) -> Reading:
+def _reading(ingress: Ingress, path: IngressPath, access: Access) -> ParsedPath:
     notes = ingress.annotations
     strips = annotations.boolean(notes, annotations.STRIP_PREFIX, False)
     try:

@@ -11,13 +11,13 @@ from exporter.model.kinds import KINDS
 from exporter.model.objects import Service, ServicePort, Snapshot
 from exporter.model.routes import VERSION, Backend, HealthCheck, Listener, Protocol, Route, Rule
 from exporter.model.settings import Balancer, Settings
-from exporter.sources.access import Access, annotated_access, attribute_warnings, blocked_rule, is_within
 from exporter.sources.addresses import address_wish, asked_pool, pool_refusals
 from exporter.sources.backends import BackendMaker
 from exporter.sources.classes import Choice, by_class
 from exporter.sources.draft import Draft, checked_host, checked_path, checked_port, route_attributes
 from exporter.sources.interface import ShownLease, Source
-from exporter.sources.ports import carried_ports, source_ranges, tcp_ports, udp_check
+from exporter.sources.restrictions import Access, annotated_access, attribute_warnings, blocked_rule, is_within
+from exporter.sources.service_ports import carried_ports, source_ranges, tcp_ports, udp_check
 from exporter.sources.tuning import timeouts
 
 FOREIGN_CLASS = "service.beta.kubernetes.io/class"

@@ -15,7 +15,7 @@ from exporter.model.keys import marker_key
 from exporter.model.resources import PROVIDERS
 from exporter.pipeline import Run, plan_snapshot, read_and_plan
 from exporter.plan.result import Plan
-from exporter.report.text import counted, plain
+from exporter.report.wording import counted, plain
 from exporter.sync.drift import Observed, observe
 from exporter.sync.engine import Engine
 from exporter.sync.selection import StackChoice

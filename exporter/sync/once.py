@@ -8,7 +8,7 @@ from pathlib import Path
 from types import FrameType
 
 from exporter.errors import ExporterError
-from exporter.report.text import counted
+from exporter.report.wording import counted
 from exporter.sync.converge import guard_texts, log_findings
 from exporter.sync.engine import Supervision
 from exporter.sync.metrics import Metrics, write_metrics

@@ -6,7 +6,7 @@ from typing import Any
 from exporter.declare.holdings import our_outputs
 from exporter.declare.recorded import State, parse_state
 from exporter.errors import ExporterError
-from exporter.model.resources import Secret
+from exporter.model.resources import SecretInput
 from exporter.sync.engine import Engine, StackMissing
 
 _SECRET_SIGNATURE = "4dabf18193072939515e22adb298388d"  # the field that marks an encrypted value in a state
@@ -37,6 +37,6 @@ def users_outputs(engine: Engine, state: State) -> dict[str, Any]:
 def _with_secrets(recorded: Any, clear: Any) -> Any:
     if isinstance(recorded, dict):
         if _SECRET_SIGNATURE in recorded:
-            return Secret(clear)
+            return SecretInput(clear)
         return {name: _with_secrets(item, clear[name]) for name, item in recorded.items()}
     return list(map(_with_secrets, recorded, clear)) if isinstance(recorded, list) else recorded

@@ -11,7 +11,7 @@ from exporter.errors import ExporterError
 from exporter.model.keys import belongs_to_cluster, watch_lock_key
 from exporter.model.published import StackState
 from exporter.plan.result import Plan
-from exporter.report.text import plain
+from exporter.report.wording import plain
 from exporter.sync.handover import parse_record
 from exporter.sync.mirror import ConsulMirror
 

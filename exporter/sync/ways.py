@@ -15,7 +15,7 @@ from exporter.model.keys import watch_lock_key
 from exporter.model.objects import Snapshot
 from exporter.model.published import json_object
 from exporter.pipeline import Run, plan_snapshot
-from exporter.report.text import counted, plain
+from exporter.report.wording import counted, plain
 from exporter.sync import unrecorded
 from exporter.sync.converge import Survey, apply, compare, take_survey
 from exporter.sync.drift import observe

@@ -12,7 +12,7 @@ from exporter.model.findings import Finding
 from exporter.model.kinds import KINDS
 from exporter.model.objects import FIELD_MANAGER, ClusterObject, Namespaced
 from exporter.pipeline import Run
-from exporter.report.text import plain, shortened
+from exporter.report.wording import plain, shortened
 
 log = logging.getLogger(__name__)
 

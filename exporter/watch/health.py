@@ -12,7 +12,7 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily
 
 from exporter.probes import Answer, ProbeServer, metrics_answer
-from exporter.report.text import plain
+from exporter.report.wording import plain
 from exporter.sync.metrics import PREFIX, Metrics
 
 _UPDATE_BUCKETS = (1, 2, 4, 8, 15, 30, 60, 120, 300)

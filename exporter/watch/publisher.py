@@ -14,7 +14,7 @@ from exporter.model.published import StackState
 from exporter.pipeline import Run, plan_snapshot
 from exporter.plan.incremental import IncrementalPlanner
 from exporter.plan.result import Change
-from exporter.report.text import plain
+from exporter.report.wording import plain
 from exporter.sync.leader import Leadership
 from exporter.sync.mirror import ConsulMirror
 from exporter.sync.unrecorded import counting_unrecorded, noted_index

@@ -12,7 +12,7 @@ from exporter.declare.recorded import State
 from exporter.errors import ExporterError
 from exporter.pipeline import Run
 from exporter.plan.result import Change, Plan
-from exporter.report.text import plain
+from exporter.report.wording import plain
 from exporter.sync import unrecorded
 from exporter.sync.converge import Survey, apply, compare, guard_texts
 from exporter.sync.drift import observe

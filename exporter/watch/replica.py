@@ -14,7 +14,7 @@ from types import FrameType
 from exporter.backoff import Backoff
 from exporter.consul.connection import ConsulConnection, resolve_consul
 from exporter.errors import ExporterError
-from exporter.report.text import plain
+from exporter.report.wording import plain
 from exporter.sync import update  # noqa: F401  Loaded now, so that the first change does not wait for it.
 from exporter.sync.engine import find_pulumi
 from exporter.sync.leader import Leadership

@@ -9,7 +9,7 @@ from html.parser import HTMLParser
 import pytest
 import yaml
 
-from exporter.agent.live import LiveBackend, LiveCertificate, LiveHealth, LiveRoute, LiveServer, fetch_health
+from exporter.agent.live_health import LiveBackend, LiveCertificate, LiveHealth, LiveRoute, LiveServer, fetch_health
 from exporter.agent.status_page import status_page
 from exporter.errors import ExporterError
 from exporter.model.routes import HealthCheck

@@ -13,7 +13,7 @@ from exporter.model.settings import parse_settings
 from exporter.plan.incremental import IncrementalPlanner
 from exporter.plan.planner import Inputs, make_plan
 from exporter.plan.result import Plan
-from exporter.plan.tracking.differences import KeyTracker, replaced
+from exporter.plan.tracking.deltas import KeyTracker, replaced
 from exporter.plan.tracking.layered import Layered
 from exporter.sealing import generate_key
 from tests.builders import NOW, endpoint_slice, ingress, load_balancer, node, service

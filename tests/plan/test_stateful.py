@@ -13,7 +13,7 @@ from exporter.model.settings import parse_settings
 from exporter.plan.planner import Inputs, make_plan
 from exporter.plan.result import Plan
 from exporter.targets.haproxy.listing import merged_routes
-from exporter.targets.haproxy.lookup import Request, find_rule
+from exporter.targets.haproxy.lookup import ClientRequest, find_rule
 from tests.builders import NOW, PREFIX, endpoint_slice, ingress, load_balancer, node, service
 from tests.plan.fleet import seeds
 from tests.plan.reference import ANY_HOST, App, Ask, Reference
@@ -219,9 +219,9 @@ class Fleet:
     def slots(self, ask):
         """The cluster and slot of each server that the balancer sends this request to."""
         request = {
-            "http": Request(ADDRESS, 80, "http", ask.place, ask.path),
-            "port": Request(ADDRESS, ask.place, "http", "any.example"),
-            "address": Request(ask.place, 80, "tcp"),
+            "http": ClientRequest(ADDRESS, 80, "http", ask.place, ask.path),
+            "port": ClientRequest(ADDRESS, ask.place, "http", "any.example"),
+            "address": ClientRequest(ask.place, 80, "tcp"),
         }[ask.kind]
         ruling = find_rule(self.merged, request)
         backends = [each for each in ruling.rule.backends if each.share] if ruling.outcome == "forwarded" else []

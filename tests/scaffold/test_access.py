@@ -12,7 +12,7 @@ from exporter.consul.connection import resolve_consul
 from exporter.model.settings import parse_settings
 from exporter.pipeline import read_and_plan
 from exporter.scaffold import access
-from exporter.scaffold.contents import cluster_files
+from exporter.scaffold.file_texts import cluster_files
 from tests.builders import PREFIX, config_map, ingress, key_of, load_balancer, node, pod, service
 from tests.sandbox import ROOT, ConsulServer, Project
 from tests.sync.helpers import Replica

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from exporter.scaffold.contents import PULUMI_VERSION
+from exporter.scaffold.file_texts import PULUMI_VERSION
 from tests.scaffold.running import run
 from tests.scaffold.test_init import EDGE, files_in
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from exporter.scaffold.contents import PULUMI_VERSION
+from exporter.scaffold.file_texts import PULUMI_VERSION
 from exporter.scaffold.initialize import InitRequest, initialise
 from tests.builders import key_of, node, service
 from tests.sandbox import ROOT, ConsulServer

@@ -15,7 +15,7 @@ from exporter.model.published import StackState
 from exporter.plan.needs import wanted_secrets
 from exporter.plan.planner import Inputs, make_plan
 from exporter.sealing import public_key, unseal
-from exporter.sources import certificates
+from exporter.sources import route_certificates
 from tests.builders import NOW, changes, ingress, messages, published_by, service
 from tests.plan.routing import NODES, plan_edge, routes
 from tests.sources.secrets import PEM, issued, secret, tls
@@ -32,7 +32,7 @@ DAY = timedelta(days=1)
 
 
 def planned(objects, published=None, keys=(KEY,), **settings):
-    certificates._sealed.cache_clear()  # as in a new process
+    route_certificates._sealed.cache_clear()  # as in a new process
     edge = {"publicKey": [public_key(key) for key in keys]}
     return plan_edge([*WEBS, *objects], published, edge=edge, uid=settings.get("clusterId", "prod"), **settings)
 

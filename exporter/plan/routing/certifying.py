@@ -8,8 +8,8 @@ from exporter.model.findings import Findings
 from exporter.model.objects import Namespaced
 from exporter.plan.result import ServedRoute
 from exporter.plan.routing.context import Context
-from exporter.sources.certificates import EXPIRY_NOTICE, Certifier, takes_certificates
 from exporter.sources.registry import SOURCES
+from exporter.sources.route_certificates import EXPIRY_NOTICE, Certifier, takes_certificates
 from exporter.sources.tls_secrets import TlsSecret, read_tls_secret
 
 

@@ -15,8 +15,8 @@ from exporter.plan.routing.context import Context
 from exporter.plan.routing.hosts import broader
 from exporter.plan.routing.leases import with_addresses
 from exporter.plan.routing.stored import StoredRoute
-from exporter.sources.certificates import takes_certificates
 from exporter.sources.registry import SOURCES
+from exporter.sources.route_certificates import takes_certificates
 
 
 def unit_of(stored: StoredRoute, context: Context) -> str:

@@ -8,8 +8,8 @@ from exporter.model.resources import Resource
 from exporter.model.routes import Backend
 from exporter.targets.alibaba.alibaba_options import AlibabaOptions
 from exporter.targets.cloud.assembly import Assembly, digest
+from exporter.targets.cloud.cloud_sites import Branch
 from exporter.targets.cloud.members import servers_of, some_of, usable_check
-from exporter.targets.cloud.sites import Branch
 
 SERVER_GROUP = "alicloud:nlb/serverGroup:ServerGroup"
 ATTACHMENT = "alicloud:nlb/serverGroupServerAttachment:ServerGroupServerAttachment"

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 from exporter.model.routes import Match
 from exporter.targets.cloud.assembly import Assembly
-from exporter.targets.cloud.sites import Branch, Entrance
+from exporter.targets.cloud.cloud_sites import Branch, Entrance
 
 _Place = tuple[str | None, str, Match]
 
 
 @dataclass
-class HostTable:
+class PathTable:
     paths: list[Branch] = field(default_factory=list)  # the first that matches wins
     rest: Branch | None = None  # takes every other path. None: nothing does.
 
@@ -20,7 +20,7 @@ class HostTable:
 class HostTables:
     """A request uses one table: its host's, else its wildcard's, else that of `None`, which is always there."""
 
-    tables: Mapping[str | None, HostTable]
+    tables: Mapping[str | None, PathTable]
     canaries: Mapping[_Place, Branch]
 
     def canary_of(self, branch: Branch) -> Branch | None:
@@ -72,8 +72,8 @@ def _with_inherited(host: str | None, by_host: Mapping[str | None, list[Branch]]
     return own + [each for each in wider if _place(each)[1:] not in taken]
 
 
-def _table(branches: Iterable[Branch], fallback: Branch | None) -> HostTable:
-    table, root, default = HostTable(), None, None
+def _table(branches: Iterable[Branch], fallback: Branch | None) -> PathTable:
+    table, root, default = PathTable(), None, None
     for branch in sorted(branches, key=lambda each: (each.rule.match != "exact", -len(each.rule.path), each.rule.path)):
         if branch.rule.match == "default":
             default = branch
@@ -85,7 +85,7 @@ def _table(branches: Iterable[Branch], fallback: Branch | None) -> HostTable:
     return table
 
 
-def _warn_of_ways_around(table: HostTable, assembly: Assembly) -> None:
+def _warn_of_ways_around(table: PathTable, assembly: Assembly) -> None:
     """HAProxy compares paths as a server would read them. A cloud's balancer may compare them as they are spelt."""
     for narrow in (each for each in table.paths if each.rule.blocked or each.limits_clients):
         for wide in [*(each for each in table.paths if covers(each, narrow)), *filter(None, [table.rest])]:

@@ -5,8 +5,8 @@ from typing import Any
 
 from exporter.model.routes import Backend
 from exporter.targets.cloud.assembly import Assembly
+from exporter.targets.cloud.cloud_sites import Branch
 from exporter.targets.cloud.members import servers_of, usable_check
-from exporter.targets.cloud.sites import Branch
 
 CHECK_PATHS = re.compile(r"[-A-Za-z0-9._~%+,=:@/?&]+")
 _MOST_RATIO = 100

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from exporter.model.routes import Rule
+from exporter.targets.cloud.cloud_sites import Branch
 from exporter.targets.cloud.host_tables import HostTables
-from exporter.targets.cloud.sites import Branch
 from exporter.targets.f5.as3_pools import Application
 
 # AS3 hands a condition's values to Tcl as they are, and the device decodes a path before it compares it.

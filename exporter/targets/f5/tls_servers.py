@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from exporter.model.resources import Resource, Secret
+from exporter.model.resources import Resource, SecretInput
 from exporter.model.routes import Certificate
 from exporter.targets.cloud.assembly import Assembly
+from exporter.targets.cloud.cloud_sites import Entrance
 from exporter.targets.cloud.host_tables import wildcard_of
 from exporter.targets.cloud.members import some_of
-from exporter.targets.cloud.sites import Entrance
 from exporter.targets.f5.as3_pools import Application
 from exporter.targets.f5.f5_options import DeviceCertificate, F5Options
 
@@ -59,7 +59,10 @@ def _upload(certificate: Certificate, assembly: Assembly, provider: Resource) ->
     # The key of a last good certificate is not at hand. The device has it, and the contents count only at creation.
     pair = assembly.plan.key_pairs.get(certificate.fingerprint)
     inputs = {"partition": "Common", "certName": f"{name}.crt", "keyName": f"{name}.key"}
-    contents = {"certContent": Secret(pair.chain if pair else ""), "keyContent": Secret(pair.key if pair else "")}
+    contents = {
+        "certContent": SecretInput(pair.chain if pair else ""),
+        "keyContent": SecretInput(pair.key if pair else ""),
+    }
     # One at a time: the provider keeps a single open transaction for all of its requests.
     last = [each for each in assembly.resources.values() if each.type == KEY_AND_CERTIFICATE][-1:]
     options: dict[str, Any] = {"provider": provider.id, "ignore_changes": tuple(contents)}

@@ -7,8 +7,8 @@ from typing import Any
 from exporter.model.resources import Resource
 from exporter.model.routes import Backend, Route
 from exporter.targets.cloud.assembly import Assembly, digest
+from exporter.targets.cloud.cloud_sites import Branch
 from exporter.targets.cloud.members import servers_of, some_of, usable_check
-from exporter.targets.cloud.sites import Branch
 from exporter.targets.gce.gce_options import GceOptions
 
 BACKEND_SERVICE = "gcp:compute/backendService:BackendService"

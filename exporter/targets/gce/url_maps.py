@@ -6,8 +6,8 @@ from typing import Any
 
 from exporter.model.routes import Rule
 from exporter.targets.cloud.assembly import Assembly, digest
-from exporter.targets.cloud.host_tables import HostTable, HostTables
-from exporter.targets.cloud.sites import Branch
+from exporter.targets.cloud.cloud_sites import Branch
+from exporter.targets.cloud.host_tables import HostTables, PathTable
 from exporter.targets.gce.backend_services import ServiceMaker
 
 MOST_BYTES = 1_000_000
@@ -41,7 +41,7 @@ class UrlMapMaker:
             )
         return inputs
 
-    def _matcher(self, name: str, host: str | None, table: HostTable) -> dict[str, Any]:
+    def _matcher(self, name: str, host: str | None, table: PathTable) -> dict[str, Any]:
         rules = [{"matchRules": _matches(each.rule)} | self._action(each, host) for each in table.paths]
         rules.append({"matchRules": [{"prefixMatch": "/"}]} | self._action(table.rest, host))
         return {

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from exporter.model.claims import socket_text
 from exporter.model.routes import Backend, HealthCheck
-from exporter.targets.haproxy.parts import Part
+from exporter.targets.haproxy.cluster_parts import ClusterPart
 from exporter.targets.haproxy.reader import ClusterRoute
 from exporter.targets.haproxy.servers import Server, is_hashed, servers_for, stable_ids
 from exporter.targets.haproxy.template_blocks import Block, Overrides
@@ -41,7 +41,7 @@ class BackendSection:
 
 
 def sections_of(
-    parts: tuple[Part, ...], limit: int | None, overrides: Overrides, watching: Watching
+    parts: tuple[ClusterPart, ...], limit: int | None, overrides: Overrides, watching: Watching
 ) -> list[BackendSection]:
     """One backend, once for each route that uses it. A refused route keeps its place and has no servers."""
     first = parts[0]

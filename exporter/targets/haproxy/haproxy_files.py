@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from exporter.targets.haproxy.backend_sections import BackendSection, Watching, sections_of
 from exporter.targets.haproxy.certificates import Certificates
+from exporter.targets.haproxy.cluster_parts import ClusterPart
 from exporter.targets.haproxy.frontend_sections import Surroundings, owner_of, section_of
 from exporter.targets.haproxy.maps import HEADERS, map_text, maps_of
 from exporter.targets.haproxy.memo import Memo, once_for_each, united
 from exporter.targets.haproxy.merged import Frontend
-from exporter.targets.haproxy.parts import Part
 from exporter.targets.haproxy.reader import ClusterRoute
 from exporter.targets.haproxy.template_blocks import BlockFailed, Overrides
 from exporter.targets.haproxy.templating import render_template
@@ -21,7 +21,7 @@ SERVER_STATE = "server-state"
 
 
 class _RenderedBackend(NamedTuple):
-    parts: tuple[Part, ...]
+    parts: tuple[ClusterPart, ...]
     uses: list[BackendSection]
     first: BackendSection
     owner: str
@@ -30,7 +30,7 @@ class _RenderedBackend(NamedTuple):
 
 
 def _render_backend(
-    parts: tuple[Part, ...], limit: int | None, overrides: Overrides, watching: Watching
+    parts: tuple[ClusterPart, ...], limit: int | None, overrides: Overrides, watching: Watching
 ) -> _RenderedBackend:
     uses, first = sections_of(parts, limit, overrides, watching), parts[0]
     range_files = united(ranges.files for ranges in first.handling.ranges if first.mode != "udp")
@@ -54,7 +54,7 @@ class Sections:
         self._inputs: object = None  # what they were made from, beside their parts
 
     def add_backends(
-        self, backends: Mapping[str, tuple[Part, ...]], limit: int | None, before: "Sections | None"
+        self, backends: Mapping[str, tuple[ClusterPart, ...]], limit: int | None, before: "Sections | None"
     ) -> None:
         """Takes from the rendering `before` each backend that has the same parts."""
         self._inputs = limit, self._overrides, self._around.watching

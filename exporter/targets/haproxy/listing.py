@@ -6,9 +6,9 @@ from functools import cached_property
 
 from exporter.model.claims import socket_text
 from exporter.model.routes import Backend, Certificate, Protocol
+from exporter.targets.haproxy.cluster_parts import ClusterPart
 from exporter.targets.haproxy.merge import Merger
 from exporter.targets.haproxy.merged import Frontend, Merged, MergedRule, Socket
-from exporter.targets.haproxy.parts import Part
 from exporter.targets.haproxy.reader import ClusterRoute, Reader
 from exporter.targets.haproxy.servers import Server, servers_for
 
@@ -23,7 +23,7 @@ class ServedBackend:
     share: float  # from 0 to 1, while every backend is healthy
     canary: bool
     held: bool
-    part: Part = field(repr=False)
+    part: ClusterPart = field(repr=False)
     merged: Merged = field(repr=False, compare=False)
 
     @property

@@ -25,7 +25,7 @@ _ODD_PATH = re.compile(r"[%;\\]|/[./]")
 
 
 @dataclass(frozen=True)
-class Request:
+class ClientRequest:
     address: str
     port: int
     scheme: Protocol = "http"
@@ -44,7 +44,7 @@ class Ruling:
     status: int | None = None  # of an HTTP answer that the balancer gives itself
 
 
-def find_rule(merged: Merged, request: Request) -> Ruling:
+def find_rule(merged: Merged, request: ClientRequest) -> Ruling:
     socket = (request.address, request.port)
     there = [each for each in merged.frontends if each.socket == socket]
     # A TCP port carries any protocol, and a TCP connection can be made to any frontend.
@@ -128,7 +128,7 @@ def _why_path(rule: MergedRule | None, path: str) -> str:
     }[rule.key.match]
 
 
-def _ruling(merged: Merged, frontend: Frontend, rule: MergedRule, request: Request, reasons: list[str]) -> Ruling:
+def _ruling(merged: Merged, frontend: Frontend, rule: MergedRule, request: ClientRequest, reasons: list[str]) -> Ruling:
     served = served_rule(merged, frontend, rule)
     chosen = [each for each in served.backends if each.share]
     if rule.from_http:

@@ -11,8 +11,8 @@ from typing import Literal, NamedTuple
 
 from exporter.model.fields import ACME_PATH, normal_path
 from exporter.model.routes import Match, Protocol, Rule
+from exporter.targets.haproxy.cluster_parts import ClusterPart
 from exporter.targets.haproxy.memo import united
-from exporter.targets.haproxy.parts import Part
 from exporter.targets.haproxy.reader import ClusterRoute
 from exporter.targets.haproxy.servers import limit_within_budget
 
@@ -53,8 +53,9 @@ class MergedRule:
     """A rule, and the clusters that share its traffic."""
 
     rule: Rule
-    parts: list[Part] = field(default_factory=list)  # one for each cluster, the lowest first
-    canaries: Mapping[Part, tuple[Part, int]] = field(default_factory=dict)  # who takes what percentage of a part
+    parts: list[ClusterPart] = field(default_factory=list)  # one for each cluster, the lowest first
+    # who takes what percentage of a part
+    canaries: Mapping[ClusterPart, tuple[ClusterPart, int]] = field(default_factory=dict)
     key: RuleKey = EVERYTHING
     frontend: str = ""
     exclusive: bool = False  # its listener belongs to one object
@@ -64,20 +65,20 @@ class MergedRule:
     guarded: bool = False  # its host's rules do not all admit the same clients
 
     @property
-    def every_part(self) -> list[Part]:
+    def every_part(self) -> list[ClusterPart]:
         return [*self.parts, *(canary for canary, _ in self.canaries.values())]
 
     @cached_property
-    def weights(self) -> dict[Part, int]:
+    def weights(self) -> dict[ClusterPart, int]:
         """The clusters that get traffic. A drained one does only when no other has servers for the rule."""
         able = [part for part in self.parts if part.has_servers] or self.parts[:1]
         chosen = [part for part in able if part.source.config.weight] or able
         return {part: part.source.config.weight or 1 for part in chosen}
 
     @cached_property
-    def shares(self) -> dict[Part, int]:
+    def shares(self) -> dict[ClusterPart, int]:
         """How the traffic is divided while every backend is healthy. Only the proportions mean anything."""
-        shares: dict[Part, int] = {}
+        shares: dict[ClusterPart, int] = {}
         for part, weight in self.weights.items():
             canary, percent = self.canaries.get(part, (part, 0))
             percent = percent if canary.has_servers else 0
@@ -140,9 +141,9 @@ class Frontend:
         return any(key.match == "passthrough" for key in self.targets)
 
     @cached_property
-    def parts(self) -> frozenset[Part]:
+    def parts(self) -> frozenset[ClusterPart]:
         if self.divided:
-            return frozenset[Part]().union(*(each.parts for each in self.divided))
+            return frozenset[ClusterPart]().union(*(each.parts for each in self.divided))
         parts = [part for rule in self.targets.values() for part in rule.parts]
         return frozenset(parts).union(*(rule.every_part for rule in self.targets.values() if rule.canaries))
 
@@ -160,7 +161,7 @@ class Merged:
     frontends: list[Frontend]
     addresses: list[str]  # the first is the one that keepalived advertises
     warnings: list[str]
-    backends: dict[str, tuple[Part, ...]] = field(default_factory=dict)  # the parts that each serves, by its name
+    backends: dict[str, tuple[ClusterPart, ...]] = field(default_factory=dict)  # the parts of each, by its name
     node_limit: int | None = None  # the most nodes for one backend, in the clusters that set no `maxBackends`
 
 
@@ -168,18 +169,18 @@ class BackendIndex:
     """The parts that each HAProxy backend serves. A backend whose parts have not changed keeps the same tuple."""
 
     def __init__(self) -> None:
-        self._parts = frozenset[Part]()
-        self._by_name: dict[str, tuple[Part, ...]] = {}
+        self._parts = frozenset[ClusterPart]()
+        self._by_name: dict[str, tuple[ClusterPart, ...]] = {}
         self._node_counts = Counter[int]()  # how many backends can pick from each number of nodes
 
     @property
     def node_limit(self) -> int | None:
         return limit_within_budget(+self._node_counts)
 
-    def update(self, frontends: Iterable[Frontend]) -> dict[str, tuple[Part, ...]]:
+    def update(self, frontends: Iterable[Frontend]) -> dict[str, tuple[ClusterPart, ...]]:
         """By the backends' names, in order."""
-        parts = frozenset[Part]().union(*(frontend.parts for frontend in frontends))
-        changes: dict[str, set[Part]] = {}
+        parts = frozenset[ClusterPart]().union(*(frontend.parts for frontend in frontends))
+        changes: dict[str, set[ClusterPart]] = {}
         for part in parts ^ self._parts:
             changes.setdefault(part.name, set()).add(part)
         by_name = dict(self._by_name)

@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from exporter.targets.haproxy.parts import Part
+from exporter.targets.haproxy.cluster_parts import ClusterPart
 
 MAX_WEIGHT = 256
 # A server gets 16 places on the hash ring for each unit of weight. Few places would spread clients unevenly.
@@ -22,7 +22,7 @@ class Server(NamedTuple):
     weight: int
 
 
-def servers_for(parts: Sequence[Part], limit: int | None) -> list[Server]:
+def servers_for(parts: Sequence[ClusterPart], limit: int | None) -> list[Server]:
     """`parts` share one backend, and the published ones come first. `limit` is the balancer's `node_limit`."""
     first = parts[0]
     if first.refused:
@@ -35,7 +35,7 @@ def servers_for(parts: Sequence[Part], limit: int | None) -> list[Server]:
     return [server._replace(weight=max(1, round(server.weight * scale))) for server in servers]
 
 
-def is_hashed(part: Part) -> bool:
+def is_hashed(part: ClusterPart) -> bool:
     return bool(part.wanted.affinity or (part.wanted.cookie and part.mode == "http"))
 
 
@@ -67,7 +67,7 @@ def stable_ids(servers: list[Server]) -> dict[str, int]:
     return {name: number for number, name in names.items()}
 
 
-def _node_servers(part: Part, limit: int | None) -> list[Server]:
+def _node_servers(part: ClusterPart, limit: int | None) -> list[Server]:
     nodes, backend, port = part.nodes, part.wanted, part.wanted.node_port
     if nodes is None or port is None:
         return []
@@ -86,7 +86,7 @@ def _prefer(addresses: tuple[str, ...], family: str | None) -> str:
     return addresses[0]
 
 
-def _endpoint_servers(parts: Sequence[Part]) -> list[Server]:
+def _endpoint_servers(parts: Sequence[ClusterPart]) -> list[Server]:
     """Routes are written one at a time, so for a moment they may list different pods of the same Service."""
     lists = {part.endpoints for part in parts if part.held == parts[0].held}
     weights = {(address, port): weight for address, port, weight in sorted(set().union(*lists))}

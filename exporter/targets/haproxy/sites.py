@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from exporter.model.routes import Listener, Protocol, Rule
+from exporter.targets.haproxy.cluster_parts import ClusterPart, Handling
 from exporter.targets.haproxy.merged import MergedRule, RuleKey, Socket, frontend_name, key_of, wildcard_of
-from exporter.targets.haproxy.parts import Handling, Part
 from exporter.targets.haproxy.ranges import ranges_of
 from exporter.targets.haproxy.reader import ClusterRoute
 
@@ -32,14 +32,14 @@ class Entrant:
         self.usual = Handling(ranges_of(route))
         self.attributes = json.dumps(route.attributes, sort_keys=True)
         self._may_share = may_share and route.kind == "Ingress" and not route.attributes and not refused
-        self._parts: dict[tuple[str, str, Handling], Part] = {}
+        self._parts: dict[tuple[str, str, Handling], ClusterPart] = {}
         self._canary = any(rule.canary is not None for listener in route.listeners for rule in listener.rules)
 
-    def part(self, backend: str, mode: str, handling: Handling) -> Part:
+    def part(self, backend: str, mode: str, handling: Handling) -> ClusterPart:
         if (backend, mode, handling) not in self._parts:
             # A canary's requests are counted by its backend, since their rule names another object.
             shareable = self._may_share and mode == "http" and not self._canary
-            self._parts[backend, mode, handling] = Part(
+            self._parts[backend, mode, handling] = ClusterPart(
                 self.source, backend, mode, handling, handling != self.usual, shareable, self.held, self.refused
             )
         return self._parts[backend, mode, handling]
@@ -64,7 +64,7 @@ class Win(NamedTuple):
         stripped = self.key.path.rstrip("/").count("/") if self.rule.strip_prefix else 0
         return Handling(() if self.key.is_challenge else self.entrant.usual.ranges, stripped)
 
-    def part(self, handling: Handling) -> Part:
+    def part(self, handling: Handling) -> ClusterPart:
         mode = "tcp" if self.rule.passthrough else self.door.protocol.removesuffix("s")
         return self.entrant.part(self.rule.backend, mode, handling)
 
@@ -142,7 +142,7 @@ def _merge_rule(door: Door, key: RuleKey, wins: list[Win], canaries: list[Win], 
     )
 
 
-def _canary_of(main: Win, canaries: list[Win], warnings: list[str]) -> tuple[Part, int] | None:
+def _canary_of(main: Win, canaries: list[Win], warnings: list[str]) -> tuple[ClusterPart, int] | None:
     """A canary takes a share of its own cluster's traffic, behind the main rule's restrictions and its own."""
     source = main.entrant.source
     for win in canaries:

@@ -18,8 +18,8 @@ from typing import Any
 from exporter.model.resources import Resource
 from exporter.model.routes import Rule
 from exporter.targets.cloud.assembly import Assembly, digest
-from exporter.targets.cloud.host_tables import HostTable, covers, wildcard_of
-from exporter.targets.cloud.sites import Branch
+from exporter.targets.cloud.cloud_sites import Branch
+from exporter.targets.cloud.host_tables import PathTable, covers, wildcard_of
 from exporter.targets.octavia.octavia_pools import FilledPool
 
 POLICY = "openstack:loadbalancer/l7PolicyV2:L7PolicyV2"
@@ -68,7 +68,7 @@ class _Policy:
         return bool(self.branch and (self.branch.rule.blocked or self.branch.redirects))
 
 
-def _policies(tables: Mapping[str | None, HostTable]) -> list[_Policy]:
+def _policies(tables: Mapping[str | None, PathTable]) -> list[_Policy]:
     """`tables` come with the most specific host first."""
     by_host: dict[str, list[_Policy]] = {}
     under: dict[str, list[str]] = {}
@@ -95,7 +95,7 @@ class PolicyMaker:
     pool_of: Callable[[Branch | None], FilledPool]
     https_port: int | None  # None: there is nothing to redirect to
 
-    def add_all(self, tables: Mapping[str | None, HostTable]) -> None:
+    def add_all(self, tables: Mapping[str | None, PathTable]) -> None:
         policies = _policies(tables)
         exclusions = {each: self._exclusions(each) for each in policies}
         # An incomplete policy must not let in what another forbids, so those are complete before the others start.

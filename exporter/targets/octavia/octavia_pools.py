@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from exporter.model.resources import Resource
 from exporter.model.routes import Backend, HealthCheck, Protocol
 from exporter.targets.cloud.assembly import Assembly, digest
+from exporter.targets.cloud.cloud_sites import Branch, CloudSite
 from exporter.targets.cloud.members import servers_of, usable_check
-from exporter.targets.cloud.sites import Branch, Site
 
 POOL = "openstack:loadbalancer/pool:Pool"
 MEMBERS = "openstack:loadbalancer/members:Members"
@@ -29,7 +29,7 @@ class FilledPool(NamedTuple):
 @dataclass(frozen=True)
 class PoolMaker:
     assembly: Assembly
-    site: Site
+    site: CloudSite
     balancer: Resource
 
     def nowhere(self) -> FilledPool:

@@ -3,7 +3,7 @@
 import json
 import re
 
-from exporter.model.resources import Secret
+from exporter.model.resources import SecretInput
 from tests.builders import endpoint_slice, ingress, load_balancer
 from tests.clouds.everything import everything
 from tests.clouds.planned import apps, cloud_node, planned
@@ -95,7 +95,7 @@ def test_a_secret_is_a_pulumi_secret_serves_only_its_own_hosts_and_outlives_a_ba
     wild = secret("shop/wild", *issued("*.apps.test"))
     result = planned("f5", [*objects, wild])
     upload = result.one("SslKeyCert")
-    assert isinstance(upload.inputs["keyContent"], Secret) and "PRIVATE KEY" in upload.inputs["keyContent"].value
+    assert isinstance(upload.inputs["keyContent"], SecretInput) and "PRIVATE KEY" in upload.inputs["keyContent"].value
     assert upload.id in result.before(result.one("As3"))
     assert "PRIVATE KEY" not in result.one("As3").inputs["as3Json"] + str(result.plan.entries)
     assert served_certificates(result) == {

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from exporter.targets.haproxy.listing import merged_routes, served_rules
-from exporter.targets.haproxy.lookup import Request, find_rule
+from exporter.targets.haproxy.lookup import ClientRequest, find_rule
 from tests.builders import PREFIX
 from tests.rig.balancer import ingress_route, route, rule, tcp, udp
 from tests.rig.servers import eventually, write_certificate
@@ -37,9 +37,9 @@ def test_it_names_the_backend_that_haproxy_picks(rig, seed):
             # The client's address tells its line in the log.
             client = f"{pick.choice(CLIENTS)}.{number}"
             request = (
-                Request(*rig.https, "https", host, path, client)
+                ClientRequest(*rig.https, "https", host, path, client)
                 if tls
-                else Request(*rig.http, "http", host, path, client)
+                else ClientRequest(*rig.http, "http", host, path, client)
             )
             ruling = find_rule(merged, request)
             rulings[client] = (request, ruling, rig.get(host, path, tls=tls, source=client).status)
@@ -82,10 +82,10 @@ def test_rules_are_listed_with_their_shares_and_explained(rig):
         ("a", 0.15, True, False),
     ]
     assert [server.name for server in db.backends[0].servers] == ["node-127.0.1.1:30003"]
-    assert find_rule(merged, Request(*rig.http, "http", "eu.shop.test", "/api/x")).reasons == (
+    assert find_rule(merged, ClientRequest(*rig.http, "http", "eu.shop.test", "/api/x")).reasons == (
         "The host eu.shop.test has no rules of its own, so those of *.shop.test apply.",
         "The longest prefix that matches is /api.",
     )
     outcomes = {("tcp", 5432): "forwarded", ("udp", 5432): "no-servers", ("https", rig.http[1]): "no-listener"}
     for (scheme, port), outcome in outcomes.items():
-        assert find_rule(merged, Request("127.0.0.1", port, scheme)).outcome == outcome
+        assert find_rule(merged, ClientRequest("127.0.0.1", port, scheme)).outcome == outcome

@@ -29,7 +29,7 @@ class Handling:
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class ClusterPart:
     """One cluster's backend for a rule. It stays the same object while its route does."""
 
     source: ClusterRoute

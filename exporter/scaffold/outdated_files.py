@@ -10,7 +10,7 @@ from exporter.config.load import Config, config_from
 from exporter.config.project import Project, find_project
 from exporter.errors import ExporterError
 from exporter.manifests.text import read_text
-from exporter.scaffold import contents
+from exporter.scaffold import file_texts
 
 _IMAGE = re.compile(r'^ *image: "?([\w][-\w./:@]*)', re.MULTILINE | re.ASCII)
 _CALLS_EXPORTER = re.compile(rb"exporter\.(declare|publish)|from exporter import")
@@ -47,8 +47,8 @@ def present_text(file: Path) -> str:
 def cluster_files_now(root: Path, stack: str, config: Config, image: str | None) -> dict[str, str]:
     """Without `image`, the one that the stack's files name is kept."""
     texts = (present_text(root / "clusters" / stack / name) for name in ("watch.yaml", "cronjob.yaml"))
-    named = [found for text in texts for found in _IMAGE.findall(text) if found != contents.EXAMPLE_IMAGE]
-    return contents.cluster_files(stack, config, image or next(iter(named), contents.EXAMPLE_IMAGE))
+    named = [found for text in texts for found in _IMAGE.findall(text) if found != file_texts.EXAMPLE_IMAGE]
+    return file_texts.cluster_files(stack, config, image or next(iter(named), file_texts.EXAMPLE_IMAGE))
 
 
 def missing_and_differing(root: Path, texts: Mapping[str, str]) -> tuple[list[str], list[str]]:

@@ -11,9 +11,9 @@ from exporter.model.routes import Route
 from exporter.model.settings import Balancer
 from exporter.model.targets import Support
 from exporter.targets.cloud.assembly import Assembly, CloudTarget, without_none
+from exporter.targets.cloud.cloud_sites import SHARED, Entrance, sites_of
 from exporter.targets.cloud.host_tables import host_tables
 from exporter.targets.cloud.members import unusable_checks
-from exporter.targets.cloud.sites import SHARED, Entrance, sites_of
 from exporter.targets.f5.as3_pools import CHECK_PATHS, Application
 from exporter.targets.f5.endpoint_policies import PATHS, answering_irule, endpoint_policy
 from exporter.targets.f5.f5_options import F5Options

@@ -63,7 +63,7 @@ class Entrance:
 
 
 @dataclass
-class Site:
+class CloudSite:
     """One address. Where the cloud allocates addresses, it is named after its route, so that no edit renames it."""
 
     name: str
@@ -86,15 +86,15 @@ class Site:
         return {owner: Allocated(address, tuple(after), is_hostname) for owner, after in waits.items()}
 
 
-def sites_of(plan: BalancerPlan) -> dict[str, Site]:
+def sites_of(plan: BalancerPlan) -> dict[str, CloudSite]:
     """The shared site is always there, so that it keeps its address while nothing uses it."""
     config = plan.config
-    sites = {SHARED: Site(SHARED, _chosen(config.address))}
+    sites = {SHARED: CloudSite(SHARED, _chosen(config.address))}
     for route in (_servable(each, plan) for each in plan.routes):
         for listener in route.listeners:
             own = route.object.lower() if plan.balancer.support.allocates_addresses else listener.address
             name = own if listener.address and own else SHARED
-            site = sites.setdefault(name, Site(name, _chosen(listener.address)))
+            site = sites.setdefault(name, CloudSite(name, _chosen(listener.address)))
             site.routes[route.object] = route
             entrance = site.entrance(listener.protocol, config.endpoint_of(listener)[1])
             if entrance.protocol == listener.protocol:
@@ -120,7 +120,7 @@ def _branches(route: Route, listener: Listener) -> Iterator[Branch]:
         yield replace(branch, redirects=redirects)
 
 
-def _share_with_https(site: Site, http_port: int, https_port: int) -> None:
+def _share_with_https(site: CloudSite, http_port: int, https_port: int) -> None:
     """One Ingress's TLS host also serves the paths that other Ingresses have on that host."""
     plain, secure = site.entrances.get(f"tcp-{http_port}"), site.entrances.get(f"tcp-{https_port}")
     if plain and secure:

@@ -10,8 +10,8 @@ from exporter.model.targets import Support
 from exporter.targets.alibaba.alibaba_options import AlibabaOptions
 from exporter.targets.alibaba.server_groups import CHECK_PATHS, add_server_group
 from exporter.targets.cloud.assembly import Assembly, CloudTarget
+from exporter.targets.cloud.cloud_sites import SHARED, CloudSite, Entrance, sites_of
 from exporter.targets.cloud.members import unusable_checks
-from exporter.targets.cloud.sites import SHARED, Entrance, Site, sites_of
 
 LOAD_BALANCER = "alicloud:nlb/loadBalancer:LoadBalancer"
 LISTENER = "alicloud:nlb/listener:Listener"
@@ -67,7 +67,7 @@ def _ranges(route: Route) -> list[str]:
     return [each for each in route.source_ranges if ":" not in each]
 
 
-def _add_site(site: Site, assembly: Assembly) -> None:
+def _add_site(site: CloudSite, assembly: Assembly) -> None:
     options: AlibabaOptions = assembly.plan.options
     (route,) = site.routes.values()
     name = assembly.cloud_name(site.name, 128)
@@ -92,7 +92,7 @@ def _add_site(site: Site, assembly: Assembly) -> None:
         assembly.findings.warn(route.object, f"{problem}; set the balancer's maxBackends, or have the quota raised")
 
 
-def _add_rules(route: Route, group: Resource, site: Site, assembly: Assembly) -> list[Resource]:
+def _add_rules(route: Route, group: Resource, site: CloudSite, assembly: Assembly) -> list[Resource]:
     """An NLB lets everyone in until its group has a rule that drops. Returns that rule, which comes last."""
 
     def add(policy: str, priority: int, cidr: str, after: list[Resource]) -> Resource:
@@ -106,7 +106,7 @@ def _add_rules(route: Route, group: Resource, site: Site, assembly: Assembly) ->
 
 
 def _add_listener(
-    entrance: Entrance, balancer: Resource, barrier: list[Resource], site: Site, assembly: Assembly
+    entrance: Entrance, balancer: Resource, barrier: list[Resource], site: CloudSite, assembly: Assembly
 ) -> tuple[Resource, int]:
     """The listener, and how many servers it has."""
     transport, branch = entrance.protocol.upper(), entrance.branches[0]

@@ -11,9 +11,9 @@ from exporter.model.routes import Route
 from exporter.model.settings import Balancer
 from exporter.model.targets import Support
 from exporter.targets.cloud.assembly import Assembly, CloudTarget, without_https
+from exporter.targets.cloud.cloud_sites import SHARED, Branch, Entrance, sites_of
 from exporter.targets.cloud.host_tables import HostTables, host_tables
 from exporter.targets.cloud.members import some_of, unusable_checks
-from exporter.targets.cloud.sites import SHARED, Branch, Entrance, sites_of
 from exporter.targets.gce.backend_services import CHECK_PATHS, SCHEME, ServiceMaker
 from exporter.targets.gce.gce_options import GceOptions
 from exporter.targets.gce.url_maps import UrlMapMaker

@@ -77,6 +77,7 @@ MODULES = {
     "plan.selectors": "model.selectors",
     "plan.takeover": "plan.records.takeover",
     "prune": "pruning",
+    "report.text": "report.wording",
     "routes.claims": "model.claims",
     "routes.fields": "model.fields",
     "routes.keys": "model.balancer_keys",
@@ -84,7 +85,7 @@ MODULES = {
     "routes.pools": "model.pools",
     "routes.subset": "model.subset",
     "run": "pipeline",
-    "scaffold.files": "scaffold.contents",
+    "scaffold.files": "scaffold.file_texts",
     "scaffold.project": "scaffold.initialize",
     "scaffold.source": "scaffold.pinning",
     "scaffold.stack": "scaffold.new_stack",
@@ -101,10 +102,11 @@ MODULES = {
 
 # By released module: the names that were changed, or that went elsewhere than the rest of their module.
 NAMES = {
-    "agent.follower": {"Follower": "compat.reading:ValuesFollower", "values_of": "compat.reading:values_of"},
+    "agent.follower": {"Follower": "compat.old_reading:ValuesFollower", "values_of": "compat.old_reading:values_of"},
     "agent.last_good": {"Choice": "agent.last_good:Selection"},
     "agent.run": {"AgentOptions": "agent.startup:AgentOptions", "run_agent": "agent.startup:run_agent"},
     "agent.status": {"Report": "agent.inspection:AgentReport", "status_document": "agent.inspection:status_document"},
+    "agent.validation": {"Objection": "agent.validation:Refusal"},
     "balancer.backends": {"backend_section": "compat.haproxy:backend_section"},
     "balancer.documents": {"Source": "targets.haproxy.reader:ClusterRoute"},
     "balancer.frontends": {
@@ -116,9 +118,13 @@ NAMES = {
         "map_text": "targets.haproxy.maps:map_text",
         "shares_of": "compat.haproxy:shares_of",
     },
-    "balancer.merge": {"Target": "targets.haproxy.merged:MergedRule", "merge": "compat.haproxy:merge"},
+    "balancer.merge": {
+        "Part": "targets.haproxy.cluster_parts:ClusterPart",
+        "Target": "targets.haproxy.merged:MergedRule",
+        "merge": "compat.haproxy:merge",
+    },
     "balancer.servers": {"servers_of": "compat.haproxy:servers_of"},
-    "cluster.credentials": {"load_credentials": "compat.reading:load_credentials"},
+    "cluster.credentials": {"load_credentials": "compat.old_reading:load_credentials"},
     "consul.client": {"Listing": "consul.client:KeyListing"},
     "declare.names": {
         "manifest_name": "compat.declaring:manifest_name",
@@ -133,8 +139,8 @@ NAMES = {
         "Route": "compat.declaring:RouteKey",
     },
     "declare.status": {"LoadBalancerStatus": "compat.declaring:LoadBalancerStatus"},
-    "manifests.defaults": {"fill_defaults": "compat.reading:fill_defaults"},
-    "manifests.model": {"API_VERSIONS": "compat.reading:API_VERSIONS"},
+    "manifests.defaults": {"fill_defaults": "compat.old_reading:fill_defaults"},
+    "manifests.model": {"API_VERSIONS": "compat.old_reading:API_VERSIONS"},
     "manifests.shapes": {"Report": "model.schema.shapes:Problems"},
     "manifests.source": {"Document": "manifests.positions:ParsedDocument"},
     "plan.balancers.classes": {
@@ -146,7 +152,7 @@ NAMES = {
     },
     "plan.balancers.context": {"default_backend_owner": "plan.routing.stored:default_backend_owner"},
     "plan.balancers.leases": {"Allocator": "plan.routing.allocating:Allocator"},
-    "plan.balancers.services": {"SOURCE_RANGES": "sources.ports:SOURCE_RANGES"},
+    "plan.balancers.services": {"SOURCE_RANGES": "sources.service_ports:SOURCE_RANGES"},
     "plan.contest": {"Bid": "plan.contest:Contender", "Outcome": "plan.contest:Settlement"},
     "plan.decode": {"decode": "model.kinds:decode"},
     "plan.nodes": {"EMPTY_LIST": "model.node_list:EMPTY_LIST"},
@@ -169,9 +175,9 @@ NAMES = {
     },
     "watch.approval": {"with_approval_commands": "compat.engine_parts:with_approval_commands"},
     "watch.follower": {
-        "Follower": "compat.reading:PollFollower",
-        "poll_catalog": "compat.reading:poll_catalog",
-        "poll_keys": "compat.reading:poll_keys",
+        "Follower": "compat.old_reading:PollFollower",
+        "poll_catalog": "compat.old_reading:poll_catalog",
+        "poll_keys": "compat.old_reading:poll_keys",
     },
     "watch.pacing": {"Backoff": "backoff:Backoff"},
     "watch.record": {"Record": "sync.handover:Handover"},

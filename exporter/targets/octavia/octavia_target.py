@@ -12,9 +12,9 @@ from exporter.model.routes import Route
 from exporter.model.settings import Balancer
 from exporter.model.targets import CLOUD_ADDRESS, Support
 from exporter.targets.cloud.assembly import Assembly, CloudTarget, without_https
+from exporter.targets.cloud.cloud_sites import SHARED, Branch, CloudSite, Entrance, sites_of
 from exporter.targets.cloud.host_tables import host_tables
 from exporter.targets.cloud.members import unusable_checks
-from exporter.targets.cloud.sites import SHARED, Branch, Entrance, Site, sites_of
 from exporter.targets.octavia.l7_policies import MOST_CHARACTERS, PolicyMaker, host_pattern, path_pattern, rule_value
 from exporter.targets.octavia.octavia_options import OctaviaOptions
 from exporter.targets.octavia.octavia_pools import CHECK_PATHS, FilledPool, PoolMaker
@@ -97,7 +97,7 @@ def _ranges(route: Route, options: OctaviaOptions) -> list[str]:
     return [each for each in route.source_ranges if ipaddress.ip_network(each).version == options.ip_version]
 
 
-def _add_address(site: Site, assembly: Assembly) -> tuple[Resource, OutputOf]:
+def _add_address(site: CloudSite, assembly: Assembly) -> tuple[Resource, OutputOf]:
     options: OctaviaOptions = assembly.plan.options
     inputs = {
         "name": assembly.cloud_name(site.name, 255),
