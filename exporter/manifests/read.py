@@ -19,6 +19,7 @@ __all__ = ["KINDS", "Manifest", "read_manifests"]
 
 STANDARD_INPUT = "<stdin>"
 _ENOUGH_PROBLEMS = 1000  # only the first screenful is shown
+_STACK_CONFIG_KEYS = {"config", "encryptionsalt", "encryptedkey", "secretsprovider", "environment"}
 _KUSTOMIZATIONS = ("kustomization.yaml", "kustomization.yml", "kustomization")
 
 
@@ -91,7 +92,7 @@ class _Reader:
         """Returns whether the text held anything: an object, an empty list or a mistake."""
         has_content = False
         for document in load_documents(text, file):
-            if document.value == {} or (is_kustomization and _has_no_type(document)):
+            if document.value == {} or _is_stack_config(document) or (is_kustomization and _has_no_type(document)):
                 continue
             for entry in find_objects(document, self.kinds):
                 has_content = True
@@ -137,6 +138,13 @@ class _Reader:
 
 def _has_no_type(document: ParsedDocument) -> bool:
     return isinstance(document.value, dict) and document.value.get("kind") in (None, "Kustomization", "Component")
+
+
+def _is_stack_config(document: ParsedDocument) -> bool:
+    """A project may keep its own stacks' files beside its manifests."""
+    value = document.value
+    config = value.get("config") if isinstance(value, dict) and value.keys() <= _STACK_CONFIG_KEYS else None
+    return isinstance(config, dict) and any(str(key).startswith("exporter:") for key in config)
 
 
 def _as_written(found: Found, namespace: str) -> Body:

@@ -135,8 +135,8 @@ def test_a_damaged_tree_is_never_taken_for_an_empty_one(render):
 
 def test_a_file_that_templates_spoil_fails_the_run_and_names_the_route(render):
     Path("tuning").mkdir()
-    example = re.search(r"{% block backend %}.*?{% endblock %}", (ROOT / "docs/templates.md").read_text(), re.DOTALL)
-    Path("tuning/allow.j2").write_text(example[0])
+    examples = re.findall(r"{% block backend %}.*?{% endblock %}", (ROOT / "docs/templates.md").read_text(), re.DOTALL)
+    Path("tuning/allow.j2").write_text(next(each for each in examples if "attributes.allow" in each))
 
     def allowing(networks, *flags):
         notes = {"custom-attrs": json.dumps({"allow": networks})}

@@ -155,7 +155,8 @@ def test_the_preview_of_a_one_path_change_is_short_and_a_strict_one_fails_on_a_n
     assert all(flag in template for flag in WORKFLOW_FLAGS)
 
     def preview(proposed):
-        env = {"EXPORTER_OVERLAY": write(project.dir / "head.yaml", proposed), "EXPORTER_STRICT": "true"}
+        write(project.dir / "head.yaml", proposed)
+        env = {"EXPORTER_OVERLAY": "head.yaml", "EXPORTER_STRICT": "true"}
         return stack.preview(*WORKFLOW_FLAGS, env=env, check=False)
 
     good = preview(front("/new"))

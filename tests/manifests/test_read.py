@@ -149,6 +149,7 @@ def test_a_folder_is_read_in_order_and_each_file_once(tmp_path):
     named = {"z.json": "z", "a.YAML": "a", "m/deep/b.yml": "b", ".git/x.yaml": "x", ".x.yaml": "x", "x.txt": "x"}
     write(tmp_path / "k8s", {path: service(name=name) for path, name in named.items()})
     write(tmp_path / "k8s", {"empty.yaml": "", "kustomization.yaml": "resources: [a.YAML]"})
+    write(tmp_path / "k8s", {"Pulumi.prod.yaml": "encryptionsalt: x\nconfig: {exporter:clusterId: prod}"})
     (tmp_path / "k8s/m/loop").symlink_to("..")
     (tmp_path / "k8s/stale").symlink_to("nowhere")
     os.mkfifo(tmp_path / "k8s/pipe.yaml")

@@ -172,7 +172,11 @@ class KubeServer(Server):
         return self.request("POST", path, {"spec": {"expirationSeconds": 86400}})["status"]["token"]
 
     def reset(self):
-        """Deletes what tests make, except Namespaces, RBAC and the accounts that Pulumi did not make."""
+        """Deletes what tests make, except Namespaces, roles and the accounts that Pulumi did not make."""
+        for kind in ("ClusterRoleBinding", "RoleBinding"):
+            made_by_tests = f"{self._path(kind)}?labelSelector=!kubernetes.io/bootstrapping"
+            for metadata in (item["metadata"] for item in self.request("GET", made_by_tests)["items"]):
+                self.delete(kind, metadata["name"], metadata.get("namespace"))
         # Pulumi refuses to create what exists, so an account left by one test's stack would fail the next.
         for account in self.request("GET", self._path("ServiceAccount"))["items"]:
             metadata = account["metadata"]

@@ -115,18 +115,15 @@ class Guards:
         last = {name: self.stack.outputs.get(name, value) for name, value in now.items()}
         last["clusterId"] = self.last_cluster_id(published)
         strays = sorted(stray_keys(self.settings, self.stack.keys or ()))
-        if last != now:
-            what = ", ".join(
-                f"{name} was {last[name]!r} and is now {now[name]!r}" for name in now if last[name] != now[name]
-            )
-        elif strays:
-            what = f"{len(strays)} keys in the stack's state are of another clusterId or kvPrefix"
-        else:
+        signs = [f"{name} was {last[name]!r} and is now {now[name]!r}" for name in now if last[name] != now[name]]
+        if strays:
+            signs.append(f"{len(strays)} keys in the stack's state are of another clusterId or kvPrefix")
+        if not signs:
             return
         nodes = entries[key].value if (key := node_list_key(prefix, cluster_id)) in entries else ""
         addresses = nodes.count('"Address"')
         reason = (
-            f"{what}. Every key of this stack would be deleted, and {len(entries)} written anew, with "
+            f"{', '.join(signs)}. Every key of this stack would be deleted, and {len(entries)} written anew, with "
             f"{addresses} node addresses. Correct the stack's config."
         )
         yield self.verdict("move", "stop", reason, [last, sorted(entries), nodes], strays if last == now else ())

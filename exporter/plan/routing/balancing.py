@@ -51,6 +51,7 @@ def plan_balancers(context: Context, staying: Collection[str] = ()) -> Balancing
     leases.restore_all(drafted.claimed, {draft.owner: draft for draft in drafted.drafts})
     placer = Placer(context, leases, findings)
     routes, stuck = placer.place(drafted.drafts, drafted.broken, staying)
+    leases.report_renumbered(drafted.claimed, routes)
 
     # Fall back: an object that is broken or has lost keeps its last good route.
     entries: dict[str, Entry] = {}

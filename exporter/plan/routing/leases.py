@@ -1,12 +1,13 @@
 """Pool addresses. A published route is its own lease; if Consul has lost it, the object's status restores it."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from exporter.model.fields import canonical_address, is_address
 from exporter.model.findings import Broken, Findings
 from exporter.model.objects import Namespaced
 from exporter.model.pools import Pool
 from exporter.model.routes import Route
+from exporter.plan.result import ServedRoute
 from exporter.plan.routing.context import Context
 from exporter.sources.classes import Choice
 from exporter.sources.draft import AddressWish, Draft
@@ -96,6 +97,23 @@ class Leases:
             return requested
         kept.sort(key=lambda address: ip_version(address) != wish.versions[0])
         return list(dict.fromkeys([*requested, *kept]))[: max(len(wish.versions), len(requested))]
+
+    def report_renumbered(self, claimed: Sequence[tuple[Namespaced, Choice]], served: Iterable[ServedRoute]) -> None:
+        """Clients and DNS records still use the address that another controller gave an object."""
+        leased = {each.owner: each.route.leases for each in served if each.balancer not in self._context.allocating}
+        for target, choice in claimed:
+            new = leased.get(target.owner)
+            shown = SOURCES[target.kind].shown_lease(target, choice) if new else None
+            if not (new and shown) or shown.ours or shown.tenant_can_write:
+                continue
+            if lost := [
+                each for each in map(canonical_address, filter(is_address, shown.addresses)) if each not in new
+            ]:
+                self._findings.warn(
+                    target.owner,
+                    f"its status shows {', '.join(lost)}, and it is served at {', '.join(new)} instead; to keep an "
+                    f"address, have it free and in pools.{choice.balancer} before the first run",
+                )
 
     def _user(self, target: Namespaced) -> tuple[str, str, str]:
         return self._context.settings.cluster_id, target.namespace, target.owner

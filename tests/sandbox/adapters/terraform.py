@@ -21,7 +21,10 @@ _UNKNOWN = msgpack.ExtType(0, b"\0")
 
 def launch(binary):
     """Starts the provider and returns its stub. Call it from the main thread, whose death kills the provider."""
-    process = spawn([binary], env=os.environ | _HANDSHAKE | {"TF_LOG_SDK": "off"}, stderr=subprocess.DEVNULL)
+    # The path of its socket may have only 107 bytes, whatever TMPDIR is.
+    process = spawn(
+        [binary], env=os.environ | _HANDSHAKE | {"TF_LOG_SDK": "off", "TMPDIR": "/tmp"}, stderr=subprocess.DEVNULL
+    )
     socket_path = process.stdout.readline().split("|")[3]
     channel = grpc.insecure_channel(f"unix:{socket_path}", [*LARGE_MESSAGES, ("grpc.default_authority", "localhost")])
     stub = ProviderStub(channel)
