@@ -160,6 +160,7 @@ def _take_turn(trial, options):
     peer.controller.until(lambda: all(answers(_WHERE, host(number)) for number in (0, trial.world.services - 1)))
     for name, (measure, _, _) in LATENCIES.items():
         if name in options.figures:
+            peer.controller.rest()  # The agent counts a reload only after its first request can be answered.
             reloads = peer.reloads()
             found[name] = [measure(trial, sample) for sample in range(options.samples)]
             found[f"{name} reloads"] = peer.reloads() - reloads
