@@ -2,7 +2,8 @@
 
 import os
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from importlib import import_module
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ import pulumi
 from pulumi import automation
 from pulumi.automation._stack import StackInitMode
 from pulumi.runtime.config import CONFIG, get_config_env
+from pulumi.runtime.proto import source_pb2
 from semver import VersionInfo
 
 T = TypeVar("T")
@@ -49,6 +51,17 @@ def register_quietly() -> None:
     quiet = SimpleNamespace(**vars(pulumi.log) | {"debug": lambda *_arguments, **_options: None})
     for module in ("pulumi.runtime.resource", "pulumi.runtime.rpc_manager"):
         vars(import_module(module))["log"] = quiet
+
+
+@contextmanager
+def without_stack_traces() -> Iterator[None]:
+    """Newer CLIs store the Python stack that declared each resource. Ours are all alike, and would double the state."""
+    names = vars(import_module("pulumi.runtime.resource"))
+    original, names["_get_stack_trace"] = names.get("_get_stack_trace"), lambda: source_pb2.StackTrace()
+    try:
+        yield
+    finally:
+        names["_get_stack_trace"] = original
 
 
 def up_inline(

@@ -59,7 +59,8 @@ class Declaration:
             # The SDK makes an attribute for each property that it is given, and sends none whose value is None.
             outputs = {name: None for name in self._used_outputs.get(each.id, ()) if name != "id"}
             inputs = {name: value for name, value in each.inputs.items() if value is not None}
-            self.declared[each.id] = register(each, outputs | self.resolved(inputs), self._options(each))
+            with sdk.without_stack_traces():
+                self.declared[each.id] = register(each, outputs | self.resolved(inputs), self._options(each))
 
     def export(self, outputs: Mapping[str, Any]) -> None:
         for name, value in outputs.items():

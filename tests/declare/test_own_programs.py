@@ -58,6 +58,7 @@ def test_own_keys_and_outputs_survive_up_sync_and_watch(project, kube, consul):
     program = project.dir / "__main__.py"
     program.write_text(program.read_text() + OWN_RESOURCES)
     stack.up()
+    assert "exporter/declare" not in json.dumps(stack.state())
     kube.delete("Service", "s0", "shop")
     stack.up()
     kube.delete("Service", "s1", "shop")
