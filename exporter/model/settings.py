@@ -161,6 +161,13 @@ class Balancer(Section):
             raise PydanticKnownError("missing")
         return given
 
+    @field_validator("namespaces", "pod_ranges")
+    @classmethod
+    def _refuse_empty(cls, given: tuple[Any, ...]) -> tuple[Any, ...]:
+        if not given:
+            raise ValueError("an empty list could mean none or all; list some, or leave the key out to allow all")
+        return given
+
     @field_validator("options")
     @classmethod
     def _read_options(cls, given: Any, info: ValidationInfo) -> Any:

@@ -13,9 +13,8 @@ SOURCE_RANGES = "service.beta.kubernetes.io/load-balancer-source-ranges"
 
 def carried_ports(service: Service, ports: Sequence[ServicePort], maker: BackendMaker) -> list[ServicePort]:
     """Those that the balancer's target can carry on an address of the object's own."""
-    transports = maker.support.transports
-    limit = f"serves only {' and '.join(sorted(transports))}; move that port to a Service of another class"
-    return _ports_within(transports, limit, service, ports, maker)
+    limit = "does not serve that protocol; move that port to a Service of another class"
+    return _ports_within(maker.support.transports, limit, service, ports, maker)
 
 
 def tcp_ports(service: Service, ports: Sequence[ServicePort], maker: BackendMaker) -> list[ServicePort]:

@@ -6,7 +6,7 @@ Run as a script, it is `service-exporter` with the target registered.
 from pydantic import BaseModel
 
 import exporter
-from exporter import Allocated, Built, Resource, Secret, Support, Target
+from exporter import Allocated, Built, Resource, SecretInput, Support, Target
 
 ADDRESS = "192.0.2.77"
 
@@ -32,7 +32,7 @@ class ToyCloud(Target):
                     "node": address.output("name"),
                     "name": route.object.replace("/", "-"),
                     "port": route.listeners[0].port,
-                    "meta": {"password": Secret(options.password)},
+                    "meta": {"password": SecretInput(options.password)},
                     "datacenter": options.datacenter,
                 },
             )

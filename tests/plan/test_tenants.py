@@ -250,6 +250,12 @@ def test_the_cost_of_a_plan_grows_in_step_with_one_namespaces_ingresses():
     assert calls(200) < 10 * calls(20)
 
 
+@pytest.mark.parametrize("key", ["namespaces", "podRanges"])
+def test_an_empty_restriction_is_refused_rather_than_taken_for_no_restriction(key):
+    with pytest.raises(ExporterError, match=f"edge.{key}.*an empty list"):
+        plan_edge([], edge={key: []})
+
+
 def two_agents(one, other):
     agents = [{"image": "agent", "interface": "eth0"} | each for each in (one, other)]
     balancers = {name: {"address": f"192.0.2.{n}", "kubernetes": agents[n - 1]} for n, name in ((1, "a"), (2, "b"))}

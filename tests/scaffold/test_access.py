@@ -108,7 +108,7 @@ def test_the_page_shows_what_init_writes():
     [([], [], [None]), (["a", "b"], [], ["a", "b"]), ([], ["b"], ["b"]), (["a", "b"], ["b", "c"], ["b"])],
 )
 def test_secrets_can_only_be_got_by_the_writer_and_where_they_could_be_served(stack, balancer, where):
-    edge = {"address": "192.0.2.1", "publicKey": "age1" + "q" * 58, "namespaces": balancer}
+    edge = {"address": "192.0.2.1", "publicKey": "age1" + "q" * 58} | ({"namespaces": balancer} if balancer else {})
     values = settings(namespaces=stack, balancers={"edge": edge, "plain": {"address": "192.0.2.2"}})
     for write, expected in ((True, where), (False, [])):
         granted = [
