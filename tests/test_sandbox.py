@@ -16,7 +16,7 @@ from tests.waiting import wait_for
 
 # Declares the resources that resources.json lists, as [class, name, arguments].
 PROGRAM = """
-import json, pydoc, pulumi
+import json, pkgutil, pulumi
 
 class Echo(pulumi.dynamic.ResourceProvider):
     def create(self, props):
@@ -29,7 +29,7 @@ for kind, name, arguments in json.load(open("resources.json")):
     if kind == "dynamic":
         pulumi.export(name, Said(Echo(), name, arguments | {"said": None}).said)
     else:
-        pydoc.locate(kind)(name, **arguments)
+        pkgutil.resolve_name(":".join(kind.rsplit(".", 1)))(name, **arguments)
 """
 LARGEST_FLAGS = 2**48 - 1
 
@@ -186,7 +186,7 @@ def test_proxy_injects_faults_and_streams_watches(kube):
             get(timeout=0.2)
         proxy.clear()
 
-        events = (json.loads(line) for line in get("?watch=1", preload_content=False))
+        events = (json.loads(line) for line in get("?watch=1&resourceVersion=0", preload_content=False))
         assert next(events)["object"]["metadata"]["name"] == "first"
         kube.apply(service("second"))
         assert next(events)["object"]["metadata"]["name"] == "second"

@@ -4,7 +4,6 @@ Consul cannot list what changed, but it gives any prefix an index, which is that
 keys are split by their next character, each part is asked for its index, and only parts that moved are split further.
 """
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -72,6 +71,7 @@ def _reread(
 
 
 def _split(names: Sequence[str]) -> Iterator[_Branch]:
-    shared = os.path.commonprefix(names)  # noqa: RUF071  These are no paths: a prefix may end anywhere.
+    first, last = min(names), max(names)
+    shared = first[: next((at for at, (one, other) in enumerate(zip(first, last, strict=False)) if one != other), None)]
     for prefix, group in groupby(names, lambda name: name[: len(shared) + 1]):
         yield _Branch(prefix, list(group), is_single=prefix == shared)

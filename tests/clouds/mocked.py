@@ -3,6 +3,7 @@
 The SDKs themselves check no type and no nested name. This runs in a process of its own, which alone has them.
 """
 
+import asyncio
 import json
 import os
 import pickle
@@ -101,6 +102,7 @@ def _main():
         def call(self, args):
             raise NotImplementedError
 
+    asyncio.set_event_loop(asyncio.new_event_loop())  # Python 3.14 no longer makes one when the SDK asks.
     pulumi.runtime.set_mocks(Mocks(), preview=False)
     pulumi.runtime.test(lambda: Declaration(StackContents(resources, outputs)).add(resources))()
     json.dump(seen, sys.stdout)

@@ -15,7 +15,7 @@ from tests.sync.helpers import EDGE
 
 # pulumi-aws is not installed, so its one class is described here.
 MOCKED = """
-import json, logging, os, runpy, sys, types, pulumi
+import asyncio, json, logging, os, runpy, sys, types, pulumi
 
 class Mocks(pulumi.runtime.Mocks):
     def new_resource(self, args):
@@ -30,6 +30,7 @@ def record(resource_name, *, zone_id, name, type, ttl, records):
 
 sys.modules["pulumi_aws"] = types.SimpleNamespace(route53=types.SimpleNamespace(Record=record))
 logging.basicConfig(level="INFO")
+asyncio.set_event_loop(asyncio.new_event_loop())
 pulumi.runtime.set_mocks(Mocks(), project="fleet", stack="prod")
 pulumi.runtime.set_all_config(json.loads(sys.argv[2]))
 pulumi.runtime.test(lambda: runpy.run_path(sys.argv[1]) and None)()

@@ -79,7 +79,7 @@ def test_loading_credentials_again_and_again_leaves_nothing_open(kubeconfig_with
 
 
 def test_without_memory_files_the_clients_own_files_are_used(kubeconfig_with, monkeypatch):
-    monkeypatch.delattr(os, "memfd_create")
+    monkeypatch.delattr(os, "memfd_create", raising=False)
     for form in (inline, from_plugin):
         assert KubeApi(KubeTarget(str(kubeconfig_with(form)))).get(Place("Node", name="n1"))
 
