@@ -14,13 +14,18 @@ from tests.sandbox import BIN, ROOT, ConsulServer, Entry, FaultProxy, HttpError
 from tests.sandbox.processes import is_running, started_at
 from tests.waiting import wait_for
 
-# Declares the resources that resources.json lists, as [class, name, arguments].
-PROGRAM = """
-import json, pkgutil, pulumi
+# A provider in a module of its own is pickled by name, as the product's are. Python 3.15 cannot pickle one by value.
+ECHO = """
+import pulumi
 
 class Echo(pulumi.dynamic.ResourceProvider):
     def create(self, props):
         return pulumi.dynamic.CreateResult("echo", {"said": props["say"] * 2})
+"""
+# Declares the resources that resources.json lists, as [class, name, arguments].
+PROGRAM = """
+import json, pkgutil, pulumi
+from echo import Echo
 
 class Said(pulumi.dynamic.Resource):
     pass
@@ -36,6 +41,7 @@ LARGEST_FLAGS = 2**48 - 1
 
 @pytest.fixture
 def stack(project):
+    (project.dir / "echo.py").write_text(ECHO)
     (project.dir / "__main__.py").write_text(PROGRAM)
     return project.stack("test", {})
 
