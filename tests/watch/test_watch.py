@@ -251,8 +251,9 @@ def test_a_killed_leader_is_replaced_and_only_its_lock_is_cleared(project, kube,
     (lock,) = first.until(lambda: locks(stack))
     engine = json.loads(lock.read_text())["pid"]
     started = started_at(engine)
-    # Stopped, it cannot release its lock, as if its host had died with the leader.
-    os.kill(engine, signal.SIGSTOP)
+    # Their host dies. To stop the engine would not do: the kernel wakes an orphan, which may then release its lock.
+    first.process.send_signal(signal.SIGSTOP)
+    os.kill(engine, signal.SIGKILL)
     first.process.kill()
     first.until(lambda: not is_running(engine, started), seconds=10)
     assert lock.exists() and "update" not in second.log
