@@ -10,6 +10,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from bench.objects import NAMESPACES, NODE_PORTS, application, bench_node, ref
+from bench.restoring import MOST_CREATED, restore
 from bench.running import run
 from exporter.model.annotations import KSE
 from tests.builders import PREFIX, key_of
@@ -41,7 +42,9 @@ class World(contextlib.ExitStack):
         (self.kube.apply if body["kind"] == "Pod" else self.kube.create)(body)
 
     def grow(self, services, nodes, objects_of=application):
-        self.create(each for number in range(self.services, services) for each in objects_of(number))
+        created = max(self.services, min(services, MOST_CREATED))
+        self.create(each for number in range(self.services, created) for each in objects_of(number))
+        restore(self.kube, range(created, services))
         self.create(map(bench_node, range(self.nodes, nodes)))
         self.services, self.nodes, self.stack = services, nodes, None
 

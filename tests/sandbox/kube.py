@@ -42,8 +42,8 @@ class KubeServer(Server):
         super().__init__(dir, detached)
         self._controllers = ("garbage-collector", *controllers)
         self._node_ports = node_ports
-        self.port, self._etcd_port, self._peer_port = free_port(), free_port(), free_port()
-        self.url = f"https://127.0.0.1:{self.port}"
+        self.port, etcd_port, self._peer_port = free_port(), free_port(), free_port()
+        self.url, self.etcd_url = f"https://127.0.0.1:{self.port}", f"http://127.0.0.1:{etcd_port}"
         self.token = secrets.token_hex(16)
         self.ca_file = self.dir / "ca.crt"
         write_certificates(self.dir)
@@ -56,7 +56,7 @@ class KubeServer(Server):
 
     def _start(self):
         self._pool.clear()
-        etcd, peer = f"http://127.0.0.1:{self._etcd_port}", f"http://127.0.0.1:{self._peer_port}"
+        etcd, peer = self.etcd_url, f"http://127.0.0.1:{self._peer_port}"
         self._launch(
             BIN / "etcd",
             "--data-dir=etcd",
