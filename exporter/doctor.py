@@ -8,7 +8,6 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from packaging.version import InvalidVersion, Version
@@ -18,6 +17,7 @@ from exporter.consul.reading import read_agents
 from exporter.controller.engine import Engine, Supervision, read_state
 from exporter.controller.scratch import copy_of_config
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.kube.api import KubeApi, Place
 from exporter.kube.snapshots import connect
 from exporter.model.annotations import BOOLEANS
@@ -36,7 +36,7 @@ _PARALLEL_REVIEWS = 4
 _MOST_CONSUL_QUESTIONS = 64  # in one request
 
 
-@dataclass(frozen=True)
+@frozen
 class Check:
     text: str
     fix: str = ""  # empty: nothing is missing

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 from exporter.consul.client import ConsulClient
 from exporter.consul.reading import read_published, refused_keys
+from exporter.frozen import frozen
 from exporter.kube.snapshots import Overlay, read_files, read_live
 from exporter.model.findings import Finding
 from exporter.model.objects import Snapshot
@@ -17,7 +18,7 @@ from exporter.planner.result import Plan
 from exporter.stack_config import Config, load_config
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Run:
     config: Config
     inputs: Inputs

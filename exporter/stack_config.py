@@ -9,7 +9,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from pydantic.alias_generators import to_camel
 
 from exporter.consul.client import ConsulConnection, resolve_consul
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.manifests.documents import load_documents, resolve_plain, whole_if_integral
 from exporter.manifests.files import read_text
 from exporter.model.pools import Pool
@@ -59,7 +60,7 @@ _REFUSED = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Config:
     settings: Settings
     consul_config: Mapping[str, str]
@@ -99,7 +100,7 @@ class Config:
         return f"{self.project}/{short_name(self.stack)}" if self.stack else None
 
 
-@dataclass(frozen=True)
+@frozen
 class Project:
     file: Path
     name: str

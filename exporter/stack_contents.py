@@ -3,11 +3,12 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cache
 from importlib.metadata import version
 from typing import Any
 
+from exporter.frozen import frozen
 from exporter.model.conditions import GatewayStatus, as_text
 from exporter.model.keys import OWNER_META, marker_key, node_in_catalog, node_list_key, resource_name
 from exporter.model.kinds import BUILT_IN_KINDS, KINDS
@@ -47,7 +48,7 @@ _OUR_NAMES = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class WantedStatus:
     """What one object should show of its route. A ConfigMap has no status, so it shows that in its own keys."""
 
@@ -58,7 +59,7 @@ class WantedStatus:
     takes_over: bool = False  # as in a StatusChange
 
 
-@dataclass(frozen=True)
+@frozen
 class StackContents:
     resources: tuple[Resource, ...]  # each after those that it needs
     outputs: Mapping[str, Any]  # an address that a cloud allocates is an OutputOf
@@ -119,7 +120,7 @@ def provider_version(package: str) -> str:
 # Consul's keys and catalog
 
 
-@dataclass(frozen=True)
+@frozen
 class ConsulScope:
     """Where in Consul the resources are. The provider reads a catalog entry's scope back, so each must name it."""
 

@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from exporter.agent.bird import Bird, bird_config, family_of
@@ -15,6 +14,7 @@ from exporter.agent.host_network import LocalRoutes, PeerPath, holding_back_conn
 from exporter.agent.programs import find_program
 from exporter.agent.runtime_api import AdminSession, Command, CommandRefused, open_session
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.haproxy.table import Socket
 from exporter.model.setting_types import Bgp, BgpPeer, can_be_routed, checked_asn, checked_peer_address, checked_peers
 
@@ -31,7 +31,7 @@ _CONVERGE_SECONDS = 0.5  # for the routers to act on a withdrawal
 _MAX_PASSWORD_BYTES = 80  # of TCP's MD5 option
 
 
-@dataclass(frozen=True)
+@frozen
 class BgpOptions:
     settings: Bgp
     password_file: Path | None = None

@@ -12,7 +12,6 @@ import time
 import zlib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from exporter.agent import bird_guard
@@ -21,6 +20,7 @@ from exporter.agent.host_network import LocalRoutes, PeerPath
 from exporter.agent.programs import Program, find_program
 from exporter.agent.runtime_api import short_path
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.haproxy.sections import ADMIN_SOCKET
 from exporter.haproxy.templating import render_template
 from exporter.model.setting_types import Bgp, BgpPeer
@@ -36,7 +36,7 @@ _LAST_LINE = re.compile(r"(\d{4}) ")
 _FIRST_ERROR = 8000
 
 
-@dataclass(frozen=True)
+@frozen
 class _Session:
     name: str
     peer: BgpPeer

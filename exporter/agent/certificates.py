@@ -13,7 +13,7 @@ import re
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from datetime import datetime
 from pathlib import Path
 
@@ -23,6 +23,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, load_pem_private_key
 
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.haproxy.certificates import Certificates, Stamp, find_certificates, hosts_of, key_name, stamp
 from exporter.model.match import wildcard_of
 from exporter.sealing import PrivateKey, load_private_keys, public_key, unseal
@@ -38,7 +39,7 @@ _HOSTS_ON_A_LINE = 50
 _MAX_FILTERS, _MAX_FILTER_BYTES = 2000, 60_000
 
 
-@dataclass(frozen=True)
+@frozen
 class Unsealed:
     pem: str = field(repr=False)  # the chain, then the key
     digest: str  # of the chain alone
@@ -165,7 +166,7 @@ class SecretFiles:
         self._present &= names
 
 
-@dataclass(frozen=True)
+@frozen
 class FolderCertificate:
     name: str
     files: tuple[Path, ...]  # the chain's, and the key's if that is another
@@ -218,7 +219,7 @@ def _describe(name: str, files: tuple[Path, ...], version: Stamp) -> FolderCerti
     return FolderCertificate(name, files, version, hosts, leaf.not_valid_after_utc, is_rsa)
 
 
-@dataclass(frozen=True)
+@frozen
 class ListedCertificate:
     path: str  # as HAProxy knows it
     line: str

@@ -8,7 +8,7 @@ import shutil
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
@@ -17,13 +17,14 @@ from exporter.agent.last_good import History, Selection
 from exporter.agent.runtime_api import serving_pid
 from exporter.agent.tls import SecretInUse
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.haproxy.reader import Reader
 from exporter.model.codec import UnreadableDocument
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@frozen
 class Saved:
     """Enough to serve again without Consul."""
 

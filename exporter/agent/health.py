@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 from urllib.parse import urlencode
@@ -11,13 +10,14 @@ import urllib3
 from pydantic import TypeAdapter, ValidationError
 
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 
 HEALTH_PATH = "/health.json"
 _DEFAULT_PORT = 9180
 _TIMEOUT = urllib3.Timeout(connect=5, read=60)
 
 
-@dataclass(frozen=True)
+@frozen
 class LiveServer:
     name: str
     address: str  # with its port
@@ -25,7 +25,7 @@ class LiveServer:
     failure: str | None  # why its last check failed, if it did
 
 
-@dataclass(frozen=True)
+@frozen
 class LiveBackend:
     key: str  # its name within the route
     name: str  # its name in HAProxy
@@ -51,7 +51,7 @@ class LiveBackend:
         return f"{self.up} of {len(self.servers)} servers pass {self.check}{': ' if reasons else ''}{reasons}"
 
 
-@dataclass(frozen=True)
+@frozen
 class LiveRoute:
     """One object's route in one cluster."""
 
@@ -65,7 +65,7 @@ class LiveRoute:
     drained: bool = False  # its cluster is, so it gets traffic only if no other can serve the route
 
 
-@dataclass(frozen=True)
+@frozen
 class LiveCertificate:
     """What a client gets when it asks for one TLS host."""
 
@@ -80,7 +80,7 @@ class LiveCertificate:
         return self.problem and f"TLS host {self.host} of {self.objects[0]} {self.problem}"
 
 
-@dataclass(frozen=True)
+@frozen
 class LiveSession:
     """The BGP session with one peer."""
 
@@ -102,13 +102,13 @@ class LiveSession:
         return {None: "established", True: "established, with BFD", False: "established, but BFD is not up"}[self.bfd]
 
 
-@dataclass(frozen=True)
+@frozen
 class LiveBgp:
     sessions: list[LiveSession]
     announced: list[str]  # the addresses that some established session carries
 
 
-@dataclass(frozen=True)
+@frozen
 class LiveHealth:
     balancer: str
     healthy: bool

@@ -8,12 +8,12 @@ import subprocess
 import zlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 from exporter.agent.listeners import listeners_of
 from exporter.agent.programs import find_program
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 
 _TIMEOUT_SECONDS = 10
 _ROUTE_PROTOCOL = 201  # no routing daemon has this number
@@ -29,7 +29,7 @@ _DROP_SYN = (
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class PeerPath:
     source: str  # this host's address towards the peer
     is_direct: bool

@@ -28,6 +28,7 @@ from exporter.agent.runtime_api import (
 )
 from exporter.agent.slots import Load
 from exporter.agent.tls import TlsChoice
+from exporter.frozen import frozen
 from exporter.haproxy.gateway_tls import server_words
 from exporter.haproxy.reader import ClusterRoute
 from exporter.haproxy.rendering import Rendered
@@ -53,7 +54,7 @@ _FAILURES = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class AgentReport:
     balancer: str
     views: list[View]

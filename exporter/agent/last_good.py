@@ -5,10 +5,11 @@ tenant, and it must not stay open when its object has asked for a restriction.
 """
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from exporter.consul.client import KeyValue
 from exporter.consul.reading import Reading
+from exporter.frozen import frozen
 from exporter.haproxy.memo import Memo
 from exporter.haproxy.reader import Nodes, Reader
 from exporter.model.codec import ROUTE_VERSION, RouteReading, UnreadableDocument, encode
@@ -22,7 +23,7 @@ _MAX_SETTLE_SECONDS = 30
 _ABSENT = 0
 
 
-@dataclass(frozen=True)
+@frozen
 class Selection:
     """The values to render."""
 
@@ -36,7 +37,7 @@ class Selection:
     newer: list[str] = field(default_factory=list)  # the held routes that a restore of Consul took back
 
 
-@dataclass(frozen=True)
+@frozen
 class _KnownValue:
     value: str
     cluster: str
@@ -319,7 +320,7 @@ def _dialled(known: _KnownValue, clusters: Collection[str]) -> Iterator[tuple[_P
             yield (pod.address, f"pod {pod.address} port {pod.port}"), backend.service.partition("/")[0]
 
 
-@dataclass(frozen=True)
+@frozen
 class History:
     """Where Consul stood when it was last read. It is saved, since a restore may happen while the agent is stopped."""
 

@@ -11,7 +11,6 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from exporter.agent.access_log import LOG_SOCKET, AccessLog, LogFile
@@ -34,6 +33,7 @@ from exporter.agent.status_server import StatusServer
 from exporter.consul.client import ConsulClient, ConsulConnection, KeyValue
 from exporter.consul.reading import ConsulFollower, Reading, keys_under
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.garbage import collect_less
 from exporter.haproxy.reader import Reader
 from exporter.haproxy.rendering import Renderer, RenderOptions, check_options
@@ -57,7 +57,7 @@ _FORGIVE_SECONDS = 60
 _MAX_FOLDER_BYTES = 80  # with the admin socket's name and HAProxy's suffix, it must fit a socket address
 
 
-@dataclass(frozen=True)
+@frozen
 class AgentOptions:
     balancer: str
     kv_prefix: str

@@ -20,7 +20,7 @@ import time
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
@@ -28,6 +28,7 @@ from pydantic import TypeAdapter, ValidationError
 from exporter.agent.host_ports import bind_udp, why_unbindable
 from exporter.agent.programs import PIPE_BYTES, Adopted, Program, find_program, lasting_pipe, printable
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.haproxy.slots import CLIENTS
 from exporter.haproxy.table import Socket
 from exporter.haproxy.udp import UdpPort, UdpRoutes
@@ -47,7 +48,7 @@ _CONNECTED = re.compile(rb"\[info\] \S+ \*(\d+) udp (client|proxy) (\S+) connect
 _LIMITED = re.compile(rb'limiting connections by zone "(\w+)".*, udp client: (\S+), server: (\S+?),?(?: |$)')
 
 
-@dataclass(frozen=True)
+@frozen
 class Session:
     client: str  # each with its port
     listener: str
@@ -56,7 +57,7 @@ class Session:
     waits_until: float = 0  # set while it has been handed on, and its client has sent nothing since
 
 
-@dataclass(frozen=True)
+@frozen
 class _State:
     pid: int
     objects: list[str]

@@ -3,11 +3,12 @@
 import re
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from itertools import count, filterfalse
 
 from exporter.agent.certificates import CERTIFICATE_LIST, ListedCertificate
 from exporter.agent.runtime_api import MOVED, AdminSession, Command, ServerStates
+from exporter.frozen import frozen
 from exporter.haproxy.memo import differing
 from exporter.haproxy.placement import Maps, NeedsReload
 from exporter.haproxy.rendering import Rendered
@@ -21,7 +22,7 @@ _WEIGHT = re.compile(r" weight (\d+)")
 _ID = re.compile(r" id \d+")
 
 
-@dataclass(frozen=True)
+@frozen
 class Configuration:
     """Everything that one agent serves."""
 
@@ -29,7 +30,7 @@ class Configuration:
     certificates: Sequence[ListedCertificate]
 
 
-@dataclass(frozen=True)
+@frozen
 class Contents:
     """What one process has, of all that can change while it runs."""
 
@@ -38,7 +39,7 @@ class Contents:
     certificates: Sequence[ListedCertificate] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class _Retiring:
     line: str
     due: float

@@ -12,10 +12,10 @@ import threading
 import time
 from collections import deque
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.haproxy.certificates import Certificates
 from exporter.haproxy.rendering import Rendered
 
@@ -174,7 +174,7 @@ def printable(line: bytes) -> str:
     return "".join(char if char.isprintable() else " " for char in line.decode(errors="replace")).strip()
 
 
-@dataclass(frozen=True)
+@frozen
 class Refusal:
     summary: str
     routes: dict[str, str]  # the reason for each key

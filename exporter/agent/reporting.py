@@ -10,7 +10,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import zip_longest
 from pathlib import Path
@@ -18,6 +17,7 @@ from pathlib import Path
 from exporter.consul.client import ConsulClient, ConsulConnection, ConsulDenied, KeyValue
 from exporter.consul.reading import Reading
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.haproxy.backends import digest
 from exporter.haproxy.rendering import Rendered
 from exporter.model.codec import ROUTE_VERSION
@@ -38,7 +38,7 @@ _LONGEST_TEXT = 400
 _STUCK = "its latest change is not served, because the agent cannot apply changes; tell the balancer's operator"
 
 
-@dataclass(frozen=True)
+@frozen
 class Outcome:
     """How the agent's last update ended."""
 

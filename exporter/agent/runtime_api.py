@@ -7,12 +7,12 @@ import socket
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.haproxy.sections import ADMIN_SOCKET, BackendSection
 
 _TIMEOUT_SECONDS = 10
@@ -127,7 +127,7 @@ class KnownBackend(NamedTuple):
     restrictions: frozenset[str]
 
 
-@dataclass(frozen=True)
+@frozen
 class View:
     """What another thread needs in order to read one process, whose spares have names of their own."""
 

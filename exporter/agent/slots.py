@@ -5,10 +5,10 @@ import re
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from exporter.agent.runtime_api import AdminSession, Command, open_session
+from exporter.frozen import frozen
 from exporter.haproxy.slots import CLIENTS, NAMESPACES, Limits, limits_for
 
 _LOOK_SECONDS = 0.5
@@ -17,7 +17,7 @@ _MOST_WARNINGS = 10
 _REFUSED = "has reached its share of the balancer's {}, so its new ones are refused"
 
 
-@dataclass(frozen=True)
+@frozen
 class Load:
     connections: int = 0
     slots: int = 0

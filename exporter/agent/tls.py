@@ -6,7 +6,7 @@ A Gateway names its certificates itself, so those are only opened.
 import ssl
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +25,7 @@ from exporter.agent.certificates import (
     secret_lines,
 )
 from exporter.agent.health import LiveCertificate
+from exporter.frozen import frozen
 from exporter.haproxy.certificates import Certificates
 from exporter.haproxy.gateway_tls import KeyFiles
 from exporter.haproxy.logins import authority_file
@@ -48,7 +49,7 @@ class _Basis(NamedTuple):
     authorities: Mapping[str, str]
 
 
-@dataclass(frozen=True)
+@frozen
 class TlsChoice:
     listed: list[ListedCertificate] = field(default_factory=list)
     hosts: list[LiveCertificate] = field(default_factory=list)

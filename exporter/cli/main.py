@@ -9,7 +9,7 @@ import typer
 
 from exporter.cli import draining, project, reading, running
 from exporter.errors import ExporterError
-from exporter.garbage import HARDLY_EVER, collect_less
+from exporter.garbage import HARDLY_EVER, collect_as_usual, collect_less
 from exporter.model.findings import plain
 
 app = typer.Typer(
@@ -61,11 +61,12 @@ def _root(
 
     Exit codes: 0 done, 1 failed or stopped by a guard, 2 changes found (with --detailed-exitcode or --check).
     """
-    if context.invoked_subcommand != "watch":  # which runs for months, and would keep its garbage for longer
-        collect_less(HARDLY_EVER)
+    if context.invoked_subcommand == "watch":  # It runs for months, and would keep its garbage for longer.
+        collect_as_usual()
 
 
 def main() -> None:
+    collect_less(HARDLY_EVER)
     try:
         sys.exit(app(standalone_mode=False))
     except ExporterError as error:

@@ -4,10 +4,11 @@ import json
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from exporter.cli.project import stack_names
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.kube.snapshots import Overlay, overlay_paths, read_overlay
 from exporter.model.findings import plain
 from exporter.model.published import Published
@@ -18,7 +19,7 @@ from exporter.stack_config import Config, fleet_problems, load_config
 _PARALLEL_STACKS = 4
 
 
-@dataclass(frozen=True)
+@frozen
 class Request:
     overrides: list[str]
     manifests: list[str]

@@ -4,7 +4,6 @@ import base64
 import json
 import ssl
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlencode
@@ -12,6 +11,7 @@ from urllib.parse import quote, urlencode
 import urllib3
 
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.http_clients import connection_pool, proxy_for, without_login
 from exporter.model.annotations import BOOLEANS
 from exporter.model.published import ConsulConnection as ConsulConnection
@@ -88,7 +88,7 @@ class ConsulDenied(ExporterError):
     """The token lacks a permission."""
 
 
-@dataclass(frozen=True)
+@frozen
 class KeyValue:
     key: str
     value: bytes
@@ -97,7 +97,7 @@ class KeyValue:
     session: str | None
 
 
-@dataclass(frozen=True)
+@frozen
 class KeyListing:
     entries: list[KeyValue]
     index: int

@@ -10,7 +10,6 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from typing import Generic, TypeVar
@@ -26,6 +25,7 @@ from exporter.consul.client import (
     is_filtered,
 )
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.http_clients import Backoff
 from exporter.model.keys import (
     OWNER_META,
@@ -47,7 +47,7 @@ FEW_BYTES = 200_000  # and so does fetching values of this size
 MOST_REQUESTS = 150  # past that, one whole listing is quicker
 
 
-@dataclass(frozen=True)
+@frozen
 class _Branch:
     prefix: str
     names: Sequence[str]  # sorted
@@ -123,7 +123,7 @@ PAUSE_SECONDS = 0.02
 LONGEST_RETRY_SECONDS = 5
 
 
-@dataclass(frozen=True)
+@frozen
 class Reading(Generic[T]):
     """A part of Consul as it was at one moment. An entry that has not changed is the same object as before."""
 

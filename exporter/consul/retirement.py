@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from exporter.consul.client import ConsulClient, KeyValue
 from exporter.consul.reading import is_watched, read_agents
 from exporter.consul.transactions import Outdated, Write, commit
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.model.keys import config_key, drain_key, parse_key, watch_lock_key
 from exporter.model.published import Agent, Standing, as_retired, drains_among
 
@@ -79,7 +80,7 @@ def begin_destroy(client: ConsulClient, kv_prefix: str, cluster_id: str) -> None
 _POLL_SECONDS = 0.25
 
 
-@dataclass(frozen=True)
+@frozen
 class Confirmation:
     confirmed: list[Agent]
     lagging: list[Agent]

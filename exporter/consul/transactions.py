@@ -4,11 +4,12 @@ import base64
 import json
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Generic, TypeVar
 
 from exporter.consul.client import ConsulClient, ConsulDenied, KeyValue
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.model.keys import node_in_catalog, watch_lock_key
 from exporter.model.published import Change, json_object
 from exporter.model.settings import Settings
@@ -22,7 +23,7 @@ Operation = dict[str, Any]
 HeldLock = Callable[[], tuple[str, str]]  # gives a lock's key and our session, or raises if that may have lost it
 
 
-@dataclass(frozen=True)
+@frozen
 class Write:
     key: str
     modify_index: int  # which the key must still have. 0: it must not exist
@@ -122,7 +123,7 @@ def _deletions(changes: Iterable[Change]) -> list[Change]:
 # Consul's transactions
 
 
-@dataclass(frozen=True)
+@frozen
 class TransactionResult:
     indexes: dict[str, int] = field(default_factory=dict)  # by key: the ModifyIndex of what was written or checked
     conflicts: dict[int, str] = field(default_factory=dict)  # by position among the operations: Consul's reason
@@ -193,14 +194,14 @@ WAIT_SECONDS = 2 * SESSION_TTL_SECONDS + 5
 POLL_SECONDS = 1
 
 
-@dataclass(frozen=True)
+@frozen
 class WriterLock:
     key: str
     index: int  # changes whenever someone takes or frees it; 0 if there is no such key
     holder: str | None
 
 
-@dataclass(frozen=True)
+@frozen
 class Turn(Generic[T]):
     planned: T
     lock: WriterLock  # as it was just before that plan

@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from exporter.consul.client import ConsulClient
 from exporter.consul.reading import read_keys
 from exporter.consul.retirement import wait_for_agents
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.haproxy.lookup import served_rules
 from exporter.model.keys import config_key, drain_key, parse_key
 from exporter.model.published import Standing, drains_among, json_object, standing_in
@@ -18,7 +18,7 @@ from exporter.report.routes import served_balancers
 from exporter.stack_config import Config
 
 
-@dataclass(frozen=True)
+@frozen
 class Result:
     done: list[str]
     warnings: list[str]

@@ -12,7 +12,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -22,6 +21,7 @@ from pydantic_core import from_json
 
 from exporter.declare.state import State, our_outputs, parse_state
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.kube.snapshots import overlay_paths
 from exporter.model.resources import SecretInput
 from exporter.stack_config import ORGANIZATION, Config, find_project, load_config, overridden_config, short_name
@@ -71,7 +71,7 @@ _REMEDIES = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Lock:
     user: str
     host: str
@@ -127,7 +127,7 @@ class Supervision:
         """Unless it was locked out it may have left its lock, even after a success: releasing it can fail."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Engine:
     stack: str
     directory: Path
@@ -328,7 +328,7 @@ def _with_secrets(recorded: Any, clear: Any) -> Any:
     return list(map(_with_secrets, recorded, clear)) if isinstance(recorded, list) else recorded
 
 
-@dataclass(frozen=True)
+@frozen
 class StackChoice:
     name: str
     config: Config

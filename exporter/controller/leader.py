@@ -14,7 +14,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any, NamedTuple
 
 from exporter.consul.client import ConsulClient, ConsulConnection, KeyValue
@@ -23,6 +23,7 @@ from exporter.consul.transactions import SESSION_TTL_SECONDS, Write, commit
 from exporter.controller import presence
 from exporter.controller.engine import Engine, Lock, StackLocked, Supervision
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.model.keys import owner_flags, watch_lock_key
 from exporter.model.published import Published
 from exporter.model.settings import Settings
@@ -45,7 +46,7 @@ class EngineRun(NamedTuple):
         return (lock.host, lock.pid) == (self.host, self.pid) and is_timely
 
 
-@dataclass(frozen=True)
+@frozen
 class Handover:
     engines: tuple[EngineRun, ...] = ()  # the latest that may have taken the stack's lock
     deleted: Mapping[int, float] = field(default_factory=dict)  # when, by the object's flags

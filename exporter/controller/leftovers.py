@@ -1,13 +1,14 @@
 """Finds what a cluster has left in Consul that no `pulumi up` will remove."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from exporter.consul.client import ConsulClient, KeyValue
 from exporter.consul.reading import published_from, read_instances, read_keys
 from exporter.consul.retirement import configs_to_retire, drain_keys, end_traffic
 from exporter.consul.transactions import Outdated, Write, commit, deregister
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.kube.snapshots import connect
 from exporter.model.keys import (
     belongs_to_cluster,
@@ -28,7 +29,7 @@ from exporter.planner.result import Verdict
 from exporter.stack_config import Config
 
 
-@dataclass(frozen=True)
+@frozen
 class Pruning:
     keys: list[tuple[str, KeyValue]]  # each with its label
     instances: list[str]

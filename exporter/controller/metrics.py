@@ -21,6 +21,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.parser import text_string_to_metric_families
 
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.kube.api import ApiError, Json, KubeApi, NamespaceGone, Place
 from exporter.model.findings import Finding, plain, shortened
 from exporter.model.kinds import KINDS
@@ -88,7 +89,7 @@ def write_metrics(file: Path, metrics: Metrics) -> None:
 _UPDATE_BUCKETS = (1, 2, 4, 8, 15, 30, 60, 120, 300)
 
 
-@dataclass(frozen=True)
+@frozen
 class Health:
     """Each problem is None when all is well."""
 

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from exporter.controller.engine import Engine, StackChoice, Supervision, read_export
@@ -20,6 +20,7 @@ from exporter.declare.program import declare_in_order
 from exporter.declare.stack import Declaration, picked
 from exporter.declare.state import State, contents_to_declare, id_in
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.kube.snapshots import read_overlay
 from exporter.manifests.files import read_stream
 from exporter.model.findings import counted, plain
@@ -32,7 +33,7 @@ from exporter.stack_contents import StackContents
 _DISPLAY = ("--diff", "--suppress-outputs", "--suppress-progress")
 
 
-@dataclass(frozen=True)
+@frozen
 class Proposal:
     """The paths of an overlay."""
 
@@ -109,7 +110,7 @@ def _preview_differences(project: Project, engine: Engine, proposal: Proposal) -
     return 0
 
 
-@dataclass(frozen=True)
+@frozen
 class _Stored:
     exported: Mapping[str, object]
     state: State
@@ -133,7 +134,7 @@ def _why_state_needs_all(state: State, config: Config) -> str | None:
     return "a provider's settings or version changed" if stale_consul_providers(config, state) else None
 
 
-@dataclass(frozen=True)
+@frozen
 class _Comparison:
     contents: StackContents
     state: State

@@ -5,7 +5,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from exporter.consul.client import ConsulClient
@@ -17,6 +17,7 @@ from exporter.controller.work import Observed, Work, deletes_after_refusal, find
 from exporter.controller.write_through import KeyWriter, due_changes
 from exporter.declare.state import State
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.model.findings import counted, deletions_text, plain
 from exporter.model.keys import marker_key, parse_key
 from exporter.model.kinds import KINDS
@@ -38,7 +39,7 @@ MOST_FINDINGS = 100
 MOST_UPDATES = 5
 
 
-@dataclass(frozen=True)
+@frozen
 class Survey:
     """A plan, and what it would take to carry it out."""
 
@@ -80,7 +81,7 @@ def compare(
     return Survey(run, state, work)
 
 
-@dataclass(frozen=True)
+@frozen
 class Outcome:
     """Neither failure keeps the rest from being done, so each is handed back and not raised."""
 

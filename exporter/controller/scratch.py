@@ -8,7 +8,6 @@ import shutil
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ import yaml
 
 from exporter.controller.engine import SECRET_SIGNATURE
 from exporter.declare.state import ROOT_TYPE
+from exporter.frozen import frozen
 from exporter.manifests.files import read_text
 from exporter.stack_config import Project, short_name
 
@@ -28,7 +28,7 @@ def copy_of_config(file: Path) -> Iterator[Path]:
         yield Path(shutil.copyfile(file, Path(folder, file.name)))
 
 
-@dataclass(frozen=True)
+@frozen
 class Excerpt:
     """Some resources of a stack's state."""
 

@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from types import FrameType
@@ -27,6 +26,7 @@ from exporter.controller.passes import Passes
 from exporter.controller.publisher import Publisher, approval_key, publish_on_every_change
 from exporter.controller.write_through import ConsulMirror, KeyWriter
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.http_clients import Backoff
 from exporter.kube.snapshots import connect as connect_to_cluster
 from exporter.model.findings import plain
@@ -38,7 +38,7 @@ LONGEST_QUIET_SECONDS = 1
 LONGEST_BATCH_SECONDS = 10
 
 
-@dataclass(frozen=True)
+@frozen
 class Batch:
     first: float
     last: float
@@ -148,7 +148,7 @@ SWITCH_SECONDS = 0.0005  # how long a thread that writes keys may have to wait f
 _SMALL_LOGS = {"PULUMI_LOG_ROTATION_MAX_TOTAL_MB": "2", "PULUMI_LOG_ROTATION_MAX_AGE_DAYS": "1"}
 
 
-@dataclass(frozen=True)
+@frozen
 class WatchOptions:
     listen: tuple[str, int]
     resync: float

@@ -2,12 +2,13 @@
 
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any, Literal
 
 from exporter.consul.client import ConsulClient
 from exporter.controller.refusals import departed_servers, free_to_go
 from exporter.declare.state import Recorded, State, contents_to_declare, fingerprint, our_outputs, plugin_version
+from exporter.frozen import frozen
 from exporter.kube.snapshots import connect
 from exporter.model.keys import marker_key, node_in_catalog
 from exporter.model.published import Change, Entry, Published
@@ -107,7 +108,7 @@ def _refers_rightly(declared: Any, recorded: Any, state: State) -> bool:
     return True
 
 
-@dataclass(frozen=True)
+@frozen
 class Observed:
     """What a refresh would look at, and a plan does not: the catalog's node and tags, and the agents' DaemonSets."""
 
@@ -184,7 +185,7 @@ Step = Literal["create", "update", "repair", "delete"]
 Steps = dict[ResourceId, Step]
 
 
-@dataclass(frozen=True)
+@frozen
 class Work:
     """One update. What the targets build has an update of its own, after that of the keys."""
 

@@ -6,7 +6,7 @@ import os
 import subprocess
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -20,6 +20,7 @@ from exporter.declare.sdk import full_stack_name
 from exporter.declare.stack import Declaration
 from exporter.declare.state import State, contents_to_declare, id_in, our_outputs, parse_state, with_holdings
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.garbage import collect_less
 from exporter.kube.snapshots import Overlay, overlay_paths, read_overlay
 from exporter.model.annotations import BOOLEANS
@@ -49,7 +50,7 @@ MANY_RESOURCES = 300
 INCOMPLETE = "some resources were refused, so this update deletes nothing"
 
 
-@dataclass(frozen=True)
+@frozen
 class Publication:
     """What `publish()` declared. An address is a plain string, or an Output if a cloud allocates it."""
 

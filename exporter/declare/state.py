@@ -7,11 +7,12 @@ resource names one more secret output, which it does not have. Pulumi keeps that
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from importlib.metadata import PackageNotFoundError, requires
 from typing import Any, NamedTuple
 
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.model.keys import belongs_to_cluster, cluster_owner, owner_flags
 from exporter.model.published import Published, StackState
 from exporter.model.resources import OutputOf, RecordedOutputs, Resource, ResourceId, substituted
@@ -125,7 +126,7 @@ class Recorded(NamedTuple):
     deleted_with: str = ""  # a URN
 
 
-@dataclass(frozen=True)
+@frozen
 class State:
     resources: Mapping[ResourceId, Recorded] = field(default_factory=dict)  # all but the root
     root: Recorded | None = None

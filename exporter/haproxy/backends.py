@@ -10,10 +10,11 @@ import json
 import re
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property, reduce
 from typing import NamedTuple
 
+from exporter.frozen import frozen
 from exporter.haproxy.filters import FilterLines, filter_lines
 from exporter.haproxy.memo import once_for_each
 from exporter.haproxy.reader import ClusterRoute, Nodes
@@ -29,7 +30,7 @@ def digest(*texts: str, length: int = 24) -> str:
     return hashlib.sha256("\0".join(texts).encode(errors="replace")).hexdigest()[:length]
 
 
-@dataclass(frozen=True)
+@frozen
 class Ranges:
     name: str  # a digest, so that comparing two long lists is quick
     allowed: tuple[str, ...] = field(compare=False)  # none: everyone
@@ -77,7 +78,7 @@ def ranges_of(route: Route) -> tuple[Ranges, ...]:
     return (Ranges(digest(*allowed, "but", *denied), allowed, denied),) if allowed or denied else ()
 
 
-@dataclass(frozen=True)
+@frozen
 class Proxies:
     """Where clusters disagree, each half errs on its safe side.
 
@@ -143,7 +144,7 @@ def _replaces_prefix(given: Filter) -> bool:
     return isinstance(given, StripPrefix) or (isinstance(given, UrlChange) and bool(given.prefix))
 
 
-@dataclass(frozen=True)
+@frozen
 class Handling:
     """What a backend does to a request before a server gets it."""
 
@@ -169,7 +170,7 @@ class Handling:
         return filter_lines(self.filters, self.segments)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class ClusterPart:
     """One cluster's backend for a rule. It stays the same object while its route does."""
 

@@ -5,11 +5,13 @@ import re
 import ssl
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from cryptography import x509
 from cryptography.x509.oid import NameOID
+
+from exporter.frozen import frozen
 
 _DEPTH = 3
 # HAProxy's list of certificates has no quoting.
@@ -19,7 +21,7 @@ _DEFAULT_NAMES = ("default.pem", "default.crt", "default/tls.crt")
 Stamp = tuple[tuple[str, int, int, int], ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Certificates:
     folder: Path | None = None
     names: tuple[str, ...] = ()  # relative to the folder, the default one first

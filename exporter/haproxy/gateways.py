@@ -5,10 +5,11 @@ These rules are never contested. Of two with the same key the senior route's is 
 
 import ssl
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
+from exporter.frozen import frozen
 from exporter.haproxy.memo import united
 from exporter.haproxy.reader import ClusterRoute
 from exporter.haproxy.sites import Door, Entrant, Win, merge_rule, wins_on
@@ -24,7 +25,7 @@ class OpenListener(NamedTuple):
     certificates: tuple[Certificate, ...] = ()
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class GatewayFrontend(Frontend):
     """A Gateway's port for HTTP, or for HTTPS and TLS. Its TCP and UDP ports are frontends like any other."""
 

@@ -1,11 +1,12 @@
 """What a balancer's logins and limits need beside their backends' lines: a frontend, Lua, and the agent's help."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+from exporter.frozen import frozen
 from exporter.haproxy.backends import digest
 from exporter.haproxy.gateways import is_loadable
 from exporter.haproxy.login_lines import client_tests, id_of
@@ -30,7 +31,7 @@ class Check(NamedTuple):
     against: Passwords | ClientCertificate
 
 
-@dataclass(frozen=True)
+@frozen
 class LoginNeeds:
     # Of "limits", "lua", "logins", "outside" and "dns". Each adds lines before the frontends.
     parts: frozenset[str] = frozenset()

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property
 from typing import Literal
 
+from exporter.frozen import frozen
 from exporter.haproxy.backends import ClusterPart, Server, servers_for
 from exporter.haproxy.gateways import GatewayFrontend
 from exporter.haproxy.merge import Merger
@@ -31,7 +32,7 @@ from exporter.model.match import (
 from exporter.model.route import Backend, Certificate, Conditions, Protocol
 
 
-@dataclass(frozen=True)
+@frozen
 class ServedBackend:
     """One cluster's backend for a rule, or its canary."""
 
@@ -60,7 +61,7 @@ class ServedBackend:
         return all(ranges.admits(client) for ranges in self.part.handling.ranges)
 
 
-@dataclass(frozen=True)
+@frozen
 class ServedRule:
     protocol: Protocol
     socket: Socket
@@ -193,7 +194,7 @@ _BY_DEFAULT_CERTIFICATE = "An agent whose default certificate covers the host se
 _ODD_PATH = re.compile(r"[%;\\]|/[./]")
 
 
-@dataclass(frozen=True)
+@frozen
 class ClientRequest:
     address: str
     port: int
@@ -206,7 +207,7 @@ class ClientRequest:
     headers: tuple[tuple[str, str], ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class Ruling:
     """What the routes say. Health, and whether the certificate folder has a host's certificate, only an agent knows."""
 

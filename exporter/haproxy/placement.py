@@ -7,9 +7,10 @@ is a unit that a second process, an annex, can serve: a port with its backends, 
 import re
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
+from exporter.frozen import frozen
 from exporter.haproxy.backends import digest
 from exporter.haproxy.maps import HEADERS, map_text, maps_of
 from exporter.haproxy.memo import once_for_each, united
@@ -41,7 +42,7 @@ class NeedsReload(Exception):
     """Only a new main process can make this change."""
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Unit:
     """What moves from one process to another as a whole."""
 

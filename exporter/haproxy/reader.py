@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 
+from exporter.frozen import frozen
 from exporter.haproxy.memo import differing
 from exporter.model.codec import RouteReading, UnreadableDocument, decode, read_route
 from exporter.model.keys import BalancerKey, balancer_prefix, config_key, group_key, parse_key
@@ -23,7 +23,7 @@ class Nodes:
         self.ring = Ring(list(self.addresses))
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class ClusterRoute:
     """One cluster's route. It stays the same object while its values do, so its identity serves as a cache key."""
 
@@ -42,7 +42,7 @@ class ClusterRoute:
         return f"{self.route.object} in cluster {self.cluster}"
 
 
-@dataclass(frozen=True)
+@frozen
 class Documents:
     configs: dict[str, BalancerConfig]  # by cluster, lowest first
     sources: list[ClusterRoute]

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property
 from itertools import filterfalse
 from pathlib import Path
 
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.haproxy.certificates import Certificates, find_certificates
 from exporter.haproxy.filters import filter_lines
 from exporter.haproxy.gateway_tls import sealed_in, without_certificates
@@ -44,7 +45,7 @@ _NO_AGENT = "only a running agent checks passwords and client certificates, so r
 _NOT_FOR_UDP = "template blocks cannot apply its attributes to UDP; give the UDP ports an object without attributes"
 
 
-@dataclass(frozen=True)
+@frozen
 class RenderOptions:
     templates: Path | None = None
     certificates: Path | None = None  # on the balancer host; haproxy.cfg names it by its absolute path
@@ -57,7 +58,7 @@ class RenderOptions:
     access_log: str | None = None  # a target of HAProxy's `log`, which gets one JSON object for each request
 
 
-@dataclass(frozen=True)
+@frozen
 class Circumstances:
     """What only a running agent knows."""
 
@@ -70,7 +71,7 @@ class Circumstances:
     has_old_process: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Rendered:
     """HAProxy can change only `maps`, each section's `server_lines` and the certificates while it runs."""
 

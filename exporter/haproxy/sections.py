@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from exporter.frozen import frozen
 from exporter.haproxy.backends import ClusterPart, Proxies, Ranges, Server, digest, is_hashed, servers_for, stable_ids
 from exporter.haproxy.certificates import Certificates
 from exporter.haproxy.gateway_tls import KeyFiles, bind_words, name_patterns, server_words
@@ -34,7 +35,7 @@ class Watching(NamedTuple):
     supervised: bool = False  # The agent runs HAProxy itself, and closes the streams that lose access.
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class BackendSection:
     """A backend, as one route uses it."""
 

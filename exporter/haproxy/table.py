@@ -7,10 +7,11 @@ import math
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property
 from typing import Any
 
+from exporter.frozen import frozen
 from exporter.haproxy.backends import ClusterPart, Proxies, limit_within_budget
 from exporter.haproxy.memo import Memo, united
 from exporter.haproxy.reader import ClusterRoute
@@ -23,7 +24,7 @@ Socket = tuple[str, int]
 _SLICES = 32
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class MergedRule:
     """A rule, and the clusters that share its traffic."""
 
@@ -108,7 +109,7 @@ class MergedRule:
         return {part: share for part, share in shares.items() if share}
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Frontend:
     socket: Socket
     protocol: Protocol
@@ -203,7 +204,7 @@ def frontend_name(socket: Socket, protocol: Protocol) -> str:
     return f"{protocol}:{socket[0]}:{socket[1]}"
 
 
-@dataclass(frozen=True)
+@frozen
 class Merged:
     frontends: list[Frontend]
     addresses: list[str]  # the first is the one that keepalived advertises

@@ -1,9 +1,10 @@
 """The UDP routes, and nginx.conf for all of them or for some."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple
 
+from exporter.frozen import frozen
 from exporter.haproxy.backends import Ranges, Server, digest
 from exporter.haproxy.memo import united
 from exporter.haproxy.sections import BackendSection
@@ -36,7 +37,7 @@ class UdpPort(NamedTuple):
         return socket_text(*self.place)
 
 
-@dataclass(frozen=True)
+@frozen
 class UdpRoutes:
     balancer: str = ""
     objects: Mapping[str, list[UdpPort]] = field(default_factory=dict)

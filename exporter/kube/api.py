@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 from urllib.parse import quote, urlencode
@@ -12,6 +11,7 @@ import urllib3
 from pydantic_core import from_json
 
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.kube.credentials import KubeConnection, find_access
 from exporter.model.kinds import KINDS
 from exporter.model.published import KubeChoice
@@ -37,7 +37,7 @@ class NamespaceGone(ApiError):
     """Nothing can be created in the namespace, since it is being deleted or has been."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Place:
     """A collection, an object or its subresource."""
 
@@ -63,7 +63,7 @@ class Place:
         return f"{verb} on {resource} {f'in the namespace {self.namespace}' if self.namespace else 'cluster-wide'}"
 
 
-@dataclass(frozen=True)
+@frozen
 class Listing(Generic[T]):
     items: list[T]
     resource_version: str

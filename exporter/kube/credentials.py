@@ -14,7 +14,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from urllib.parse import quote
 import urllib3
 
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.http_clients import connection_pool, proxy_for
 from exporter.kube.kubeconfig import ExecPlugin, KubeContext, UserEntry, kubeconfig_paths, read_context
 from exporter.model.published import KubeChoice
@@ -33,7 +34,7 @@ _EXEC_EXTENSION = "client.authentication.k8s.io/exec"
 _OPEN_FILES = "/proc/self/fd"
 
 
-@dataclass(frozen=True)
+@frozen
 class Proof:
     authorization: str = field(default="", repr=False)  # the header's value
     certificate: bytes = b""
@@ -44,7 +45,7 @@ class Proof:
 Login = Callable[[bool], Proof]
 
 
-@dataclass(frozen=True)
+@frozen
 class ClusterAccess:
     host: str
     login: Login

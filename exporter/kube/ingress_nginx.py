@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.kube.api import ApiError, Json, Place
 from exporter.kube.snapshots import connect
 from exporter.manifests.reader import read_manifests
@@ -24,7 +24,7 @@ _SIGNS = re.compile(r"/nginx-ingress-controller\b|k8s\.io/ingress-nginx|ingress-
 Data = Mapping[str, str]
 
 
-@dataclass(frozen=True)
+@frozen
 class Controller:
     owner: str  # its workload, or its ConfigMap if only that was found
     flags: Data

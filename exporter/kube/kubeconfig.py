@@ -7,7 +7,6 @@ publish another cluster than kubectl shows; and its errors quote tokens. See `te
 import base64
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -15,6 +14,7 @@ import pydantic
 from pydantic import BeforeValidator, Field
 
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.manifests.documents import ParseError, likely_fix, parse_documents
 from exporter.manifests.files import read_text
 from exporter.model.findings import plain
@@ -29,7 +29,7 @@ class _Section(pydantic.BaseModel):
     """Like kubectl, it passes over fields that it does not know."""
 
     model_config = pydantic.ConfigDict(
-        frozen=True, coerce_numbers_to_str=True, alias_generator=lambda name: name.replace("_", "-")
+        frozen=True, coerce_numbers_to_str=True, alias_generator=lambda name: name.replace("_", "-"), defer_build=True
     )
 
     @pydantic.model_validator(mode="before")
@@ -99,7 +99,7 @@ class _File(_Section):
     contexts: list[_Named] = []
 
 
-@dataclass(frozen=True)
+@frozen
 class KubeContext:
     """The chosen context. The paths in its cluster and its user start at the folder of the file that defines each."""
 

@@ -1,17 +1,16 @@
 """Reads a cluster, with or without a pull request's manifests laid over it.
 
-What speaks to the API server is imported on demand, so that a plan from files starts sooner.
+What speaks to the API server and what reads manifests are each imported on demand, since most runs need only one.
 """
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from exporter.frozen import frozen
 from exporter.manifests.manifest import Manifest, with_mirrored_slices
-from exporter.manifests.overlay import apply_overlay
-from exporter.manifests.reader import read_manifests
 from exporter.model.kinds import decode
 from exporter.model.objects import Snapshot
 from exporter.model.published import Published
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
     from exporter.kube.api import KubeApi
 
 
-@dataclass(frozen=True)
+@frozen
 class Overlay:
     """A pull request: the manifests that it proposes, and those that it started from."""
 
@@ -44,6 +43,8 @@ def read_overlay(
 ) -> Overlay | None:
     if not paths and not base:
         return None
+    from exporter.manifests.reader import read_manifests
+
     kinds = {kind for settings in stacks for kind in _manifest_kinds(settings)}
     labels = {settings.config_map_label for settings in stacks}
     read = partial(read_manifests, namespace=namespace, kinds=kinds, labels=labels)
@@ -60,6 +61,9 @@ def connect(config: Config) -> "KubeApi":
 
 def read_files(config: Config, overlay: Overlay | None, namespace: str = "default") -> list[Snapshot]:
     """The cluster as it is, then, given an overlay, as it would be."""
+    from exporter.manifests.overlay import apply_overlay
+    from exporter.manifests.reader import read_manifests
+
     settings, kinds = config.settings, _manifest_kinds(config.settings)
     manifests = read_manifests(
         settings.manifests,
@@ -105,6 +109,8 @@ def _manifest_kinds(settings: Settings) -> list[str]:
 def _versions(manifests: Sequence[Manifest], overlay: Overlay | None, settings: Settings) -> list[Sequence[Manifest]]:
     if not overlay:
         return [manifests]
+    from exporter.manifests.overlay import apply_overlay
+
     return [manifests, apply_overlay(manifests, overlay.proposed, overlay.base, [settings.config_map_label])]
 
 

@@ -8,11 +8,12 @@ import ipaddress
 import json
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from itertools import compress
 
+from exporter.frozen import frozen
 from exporter.kube.api import ApiError, Json, KubeApi, Place
 from exporter.model.conditions import DIGEST_ANNOTATION, SERVICE_SUFFIX, service_places, shown_status, status_to_apply
 from exporter.model.gateway_specs import GATEWAY_KINDS
@@ -23,7 +24,7 @@ WRITERS = 8
 ATTEMPTS = 3  # at an object that others keep changing. The next run tries again.
 
 
-@dataclass(frozen=True)
+@frozen
 class _Patch:
     fields: Json
     manager: str

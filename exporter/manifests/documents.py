@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 import yaml
 
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.manifests.fields import Step
 from exporter.model.findings import plain
 
@@ -277,7 +278,7 @@ class _Open:
     key_line: int = 0
 
 
-@dataclass(frozen=True)
+@frozen
 class _Anchored:
     value: Any
     size: int

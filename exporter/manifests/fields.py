@@ -4,7 +4,6 @@ import difflib
 import json
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
 from datetime import datetime
 from functools import cache, lru_cache
 from typing import Annotated, Any, TypeVar
@@ -13,13 +12,15 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, GetPydanticSchema, WrapValidator
 from pydantic_core import ErrorDetails, PydanticCustomError, core_schema
 
+from exporter.frozen import frozen
+
 T = TypeVar("T")
 Step = str | int
 """A key or an index on the way to a value."""
 FieldPath = tuple[Step, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Problem:
     path: FieldPath
     message: str
@@ -138,7 +139,7 @@ AnyTextMap = Annotated[dict[str, str], _UNSET_IF_EMPTY, each_value(lambda _key, 
 AnyData = Annotated[AnyTextMap | None, BeforeValidator(lambda value: value if isinstance(value, dict) else None)]
 
 
-@dataclass(frozen=True)
+@frozen
 class _Stray:
     """Takes the place of a field that looks like a mistake, so that Pydantic reports it with its path."""
 

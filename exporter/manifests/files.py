@@ -5,11 +5,11 @@ import os
 import re
 import stat
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.model.findings import plain
 
 _SUFFIXES = (".yaml", ".yml", ".json")
@@ -18,7 +18,7 @@ MAX_BYTES = 128 * 2**20
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
 
 
-@dataclass(frozen=True)
+@frozen
 class File:
     path: Path
     name: str

@@ -1,9 +1,10 @@
 """One Kubernetes object, the kinds that are read unless others are asked for, and the slices that Endpoints get."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
+from exporter.frozen import frozen
 from exporter.model.kinds import KINDS, SERVICE_NAME_LABEL
 from exporter.model.objects import ClusterObject, EndpointSlice
 
@@ -12,7 +13,7 @@ Body = dict[str, Any]
 DEFAULT_KINDS = frozenset({"Service", "Node", "ConfigMap", "Pod", "Ingress", "EndpointSlice"})
 
 
-@dataclass(frozen=True)
+@frozen
 class Manifest:
     """An object shaped like the API's JSON. One from the API has no file, and line 0."""
 

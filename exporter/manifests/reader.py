@@ -9,13 +9,14 @@ import re
 import sys
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pydantic
 
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.manifests.documents import (
     MAX_VALUES,
     RENDER_FIRST,
@@ -59,7 +60,7 @@ _RETIRED_VERSION = re.compile(r"(extensions|apps|networking\.k8s\.io|discovery\.
 _CUSTOM_VERSION = re.compile(r"[-a-z0-9]+(\.[-a-z0-9]+)+(?<!\.k8s\.io)/[-a-z0-9]+")
 
 
-@dataclass(frozen=True)
+@frozen
 class _RawObject:
     """An object of any kind. Its `value` is the document's own map, which in a typed list may have no kind."""
 
@@ -69,12 +70,12 @@ class _RawObject:
     kind: str
 
 
-@dataclass(frozen=True)
+@frozen
 class _EmptyList:
     """A list that says, on purpose, that there is nothing."""
 
 
-@dataclass(frozen=True)
+@frozen
 class _Mistake:
     line: int
     message: str

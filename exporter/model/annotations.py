@@ -3,10 +3,10 @@
 import difflib
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from exporter.frozen import frozen
 from exporter.model import go_formats
 from exporter.model.features import FILTER_ANNOTATIONS
 from exporter.model.findings import Broken, quoted
@@ -115,7 +115,7 @@ BOOLEANS |= dict.fromkeys(("0", "f", "F", "FALSE", "false", "False"), False)
 _INTEGER = re.compile(r"([-+]?)0*([0-9]{1,10})")
 
 
-@dataclass(frozen=True)
+@frozen
 class Options:
     """What a Service's annotations ask for."""
 

@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
+from exporter.frozen import frozen
 from exporter.model.gateway_specs import CONTROLLER, ROUTE_KINDS
 from exporter.model.objects import GatewayObject, Namespaced
 
@@ -52,7 +52,7 @@ def stamped(conditions: Iterable[Condition], subject: GatewayObject) -> list[dic
     ]
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class GatewayService(Namespaced):
     """What is made for a Gateway in the cluster. It has the Gateway's name and UID, and is written like a status."""
 
@@ -71,7 +71,7 @@ def service_places(gateway: str) -> list[tuple[str, str]]:
     return [("EndpointSlice", f"{name}-ipv4"), ("EndpointSlice", f"{name}-ipv6"), ("Service", name)]
 
 
-@dataclass(frozen=True)
+@frozen
 class GatewayStatus:
     subject: GatewayObject
     status: Json

@@ -1,12 +1,12 @@
 """What a route can ask of a target, filters included, and what follows when the target cannot do it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import AfterValidator, Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
+from exporter.frozen import frozen
 from exporter.model.findings import listed
 from exporter.model.logins import MAX_RATE, LoginService, Passwords, Ranges, Rate, RevocationLists
 from exporter.model.values import (
@@ -34,7 +34,7 @@ class Effect(Enum):
     CLOSE = auto()  # it is a restriction, so the route keeps its place and gets no servers
 
 
-@dataclass(frozen=True)
+@frozen
 class Objection:
     message: str  # what is wrong, and what to do instead
     effect: Effect = Effect.HOLD
@@ -93,7 +93,7 @@ class Feature(Enum):
         self.words, self.effect = words, effect
 
 
-@dataclass(frozen=True)
+@frozen
 class Support:
     """What a target can serve. The planner turns anything else that an object asks for into a finding."""
 

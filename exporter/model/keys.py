@@ -1,14 +1,14 @@
 """The layout of keys under the prefix, and the names that derive from them."""
 
 import hashlib
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
 
+from exporter.frozen import frozen
 from exporter.model.go_formats import survives_composing
 
 
-@dataclass(frozen=True)
+@frozen
 class BalancerKey:
     balancer: str
     cluster: str

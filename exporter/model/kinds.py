@@ -7,11 +7,11 @@ cluster is decoded on every run, and validating takes several times as long as d
 
 import base64
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any, TypeVar
 
+from exporter.frozen import frozen
 from exporter.model import gateway_specs as specs
 from exporter.model import objects
 from exporter.model.annotations import APPROVE_EXPOSURE, is_read
@@ -31,7 +31,7 @@ _ROOMY_DATA_BYTES = 1000 * 1024
 _ROOMY_ANNOTATION_BYTES = 250 * 1024
 
 
-@dataclass(frozen=True)
+@frozen
 class Kind:
     name: str
     api_version: str

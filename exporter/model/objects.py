@@ -1,12 +1,13 @@
 """What the planner knows of a cluster. Objects hold only what can change a plan, so equal objects plan alike."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from datetime import UTC, datetime
 from functools import cached_property
 from itertools import chain
 from typing import ClassVar, Self, TypeVar
 
+from exporter.frozen import frozen
 from exporter.model import gateway_specs as specs
 from exporter.model.match import is_challenge
 
@@ -17,7 +18,7 @@ WRITE_BACK_MANAGER = "service-exporter-write-back"
 _UNDATED = datetime.max.replace(tzinfo=UTC)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Namespaced:
     kind: ClassVar[str]
     namespace: str
@@ -40,14 +41,14 @@ class Namespaced:
         return self.created or _UNDATED, self.namespace, self.name, self.kind
 
 
-@dataclass(frozen=True)
+@frozen
 class AddressStatus:
     addresses: tuple[str, ...] = ()
     ours: bool = False  # we wrote it
     is_vip: bool = False  # another controller wrote it with `ipMode: VIP`, so kube-proxy takes the address's packets
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class WithStatus(Namespaced):
     """An object that has a `status.loadBalancer`."""
 
@@ -58,7 +59,7 @@ class WithStatus(Namespaced):
 Shown = list[str] | dict[str, str] | str
 
 
-@dataclass(frozen=True)
+@frozen
 class StatusChange:
     owner: str
     uid: str  # so that no other object of this name, in this cluster or another, is ever written to
@@ -67,7 +68,7 @@ class StatusChange:
     takes_over: bool = False  # `before` is another controller's, and is replaced all the same
 
 
-@dataclass(frozen=True)
+@frozen
 class ServicePort:
     name: str
     port: int
@@ -81,7 +82,7 @@ class ServicePort:
         return self.name or str(self.port)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Service(WithStatus):
     kind: ClassVar[str] = "Service"
     type: str
@@ -113,7 +114,7 @@ class Service(WithStatus):
         return self.port_named(name_or_number) or next(iter(tcp_first), None)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Node:
     name: str
     labels: Mapping[str, str]
@@ -131,13 +132,13 @@ class Node:
         return f"Node/{self.name}"
 
 
-@dataclass(frozen=True)
+@frozen
 class IngressBackend:
     service: str  # empty for a backend that is not a Service
     port: str  # a name or a number
 
 
-@dataclass(frozen=True)
+@frozen
 class IngressPath:
     host: str
     path: str
@@ -145,7 +146,7 @@ class IngressPath:
     backend: IngressBackend
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Ingress(WithStatus):
     kind: ClassVar[str] = "Ingress"
     class_name: str
@@ -176,7 +177,7 @@ class Ingress(WithStatus):
         return [host for host in dict.fromkeys(listed) if host not in named]
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class ConfigMap(Namespaced):
     kind: ClassVar[str] = "ConfigMap"
     labels: Mapping[str, str]
@@ -186,7 +187,7 @@ class ConfigMap(Namespaced):
     written: Mapping[str, str]  # the part of `data` that we wrote
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Secret(Namespaced):
     """A value is empty if it is missing or is not base64."""
 
@@ -196,7 +197,7 @@ class Secret(Namespaced):
     data: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # the others
 
 
-@dataclass(frozen=True)
+@frozen
 class KeyPair:
     """A certificate that has been checked, in PEM."""
 
@@ -204,7 +205,7 @@ class KeyPair:
     key: str = field(repr=False)
 
 
-@dataclass(frozen=True)
+@frozen
 class SliceEndpoint:
     address: str
     node: str
@@ -212,7 +213,7 @@ class SliceEndpoint:
     serving: bool
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class EndpointSlice(Namespaced):
     kind: ClassVar[str] = "EndpointSlice"
     service: str
@@ -221,7 +222,7 @@ class EndpointSlice(Namespaced):
     endpoints: tuple[SliceEndpoint, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Probe:
     """A container's HTTP readiness probe."""
 
@@ -234,7 +235,7 @@ class Probe:
     timeout: int
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Pod(Namespaced):
     kind: ClassVar[str] = "Pod"
     labels: Mapping[str, str]
@@ -248,7 +249,7 @@ class Pod(Namespaced):
     host_addresses: tuple[str, ...] = ()  # its node's, if it can be reached there
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Namespace(Namespaced):
     kind: ClassVar[str] = "Namespace"
     labels: Mapping[str, str]
@@ -258,7 +259,7 @@ class Namespace(Namespaced):
         return f"{self.kind}/{self.name}"
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class GatewayObject(Namespaced):
     """Of any kind of Gateway API."""
 
@@ -271,7 +272,7 @@ class GatewayObject(Namespaced):
         return replace(self, shown="", generation=0)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class GatewayClass(GatewayObject):
     kind: ClassVar[str] = "GatewayClass"
     spec: specs.ClassSpec
@@ -285,7 +286,7 @@ class GatewayClass(GatewayObject):
         return self.spec.controller_name == specs.CONTROLLER
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Gateway(GatewayObject):
     kind: ClassVar[str] = "Gateway"
     spec: specs.GatewaySpec
@@ -295,7 +296,7 @@ class Gateway(GatewayObject):
         return replace(self, shown="", generation=0, status=AddressStatus())
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class ListenerSet(GatewayObject):
     kind: ClassVar[str] = "ListenerSet"
     spec: specs.ListenerSetSpec
@@ -307,7 +308,7 @@ class ListenerSet(GatewayObject):
         return parent.ref_from(self.namespace) if parent.names("Gateway", specs.GROUP) else ""
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class GatewayRoute(GatewayObject):
     """Each of the five kinds is a subclass, in ROUTE_CLASSES."""
 
@@ -317,13 +318,13 @@ class GatewayRoute(GatewayObject):
 ROUTE_CLASSES: list[type[GatewayRoute]] = [type(kind, (GatewayRoute,), {"kind": kind}) for kind in specs.ROUTE_KINDS]
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class ReferenceGrant(GatewayObject):
     kind: ClassVar[str] = "ReferenceGrant"
     spec: specs.GrantSpec
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class BackendTlsPolicy(GatewayObject):
     kind: ClassVar[str] = "BackendTLSPolicy"
     spec: specs.PolicySpec
@@ -338,7 +339,7 @@ ClusterObject = Namespaced | Node
 G = TypeVar("G", bound=GatewayObject)
 
 
-@dataclass(frozen=True)
+@frozen
 class Snapshot:
     """One complete read of a cluster. It can hold Services outside `namespaces`, which others point to."""
 

@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 
+from exporter.frozen import frozen
 from exporter.model.codec import ROUTE_VERSION
 from exporter.model.findings import Finding, listed
 from exporter.model.keys import config_key, owner_flags, parse_key
@@ -17,7 +18,7 @@ from exporter.model.keys import config_key, owner_flags, parse_key
 _MOST_HOSTS = 3
 
 
-@dataclass(frozen=True)
+@frozen
 class Agent:
     balancer: str
     host: str
@@ -82,7 +83,7 @@ def _named(hosts: list[str]) -> str:
 # What a run finds before it plans.
 
 
-@dataclass(frozen=True)
+@frozen
 class Entry:
     """One Consul key. Consul knows only its value and flags."""
 
@@ -99,7 +100,7 @@ def owned(value: str, owner: str, held: bool = False) -> Entry:
 UNKNOWN_OWNER = "flags/"  # starts the stand-in for the owner of a record whose Service is gone
 
 
-@dataclass(frozen=True)
+@frozen
 class Instance:
     """One entry of Consul's catalog."""
 
@@ -113,7 +114,7 @@ class Instance:
 Action = Literal["create", "update", "delete"]
 
 
-@dataclass(frozen=True)
+@frozen
 class Change:
     action: Action
     key: str
@@ -151,7 +152,7 @@ def instance_changes(before: Mapping[str, Instance], after: Mapping[str, Instanc
     return changes(old, new)
 
 
-@dataclass(frozen=True)
+@frozen
 class Published:
     entries: Mapping[str, Entry] = field(default_factory=dict)  # any cluster's
     instances: Mapping[str, Instance] = field(default_factory=dict)  # this cluster's, by id
@@ -161,7 +162,7 @@ class Published:
     agents: Mapping[str, Agent] = field(default_factory=dict)  # the running ones, by key. No key depends on them.
 
 
-@dataclass(frozen=True)
+@frozen
 class StackState:
     """What a run knows of its own stack. `plan` knows the name at most."""
 
@@ -193,13 +194,13 @@ def json_object(value: str) -> dict[str, Any]:
     return parsed if isinstance(parsed, dict) else {}
 
 
-@dataclass(frozen=True)
+@frozen
 class KubeChoice:
     kubeconfig: str = ""  # a path; empty: KUBECONFIG, the home folder, or the pod's ServiceAccount
     context: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class ConsulConnection:
     url: str
     datacenter: str = ""

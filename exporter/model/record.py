@@ -1,9 +1,9 @@
 """The ExportedService record and the node list, byte for byte as kube-service-exporter writes them."""
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from exporter.frozen import frozen
 from exporter.model import go_formats
 from exporter.model.annotations import Options, ingress_reference
 from exporter.model.findings import Broken, Findings, quoted
@@ -27,7 +27,7 @@ _JSON_NAMES = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Destination:
     """Where a port's traffic goes: to the port itself, or over TLS to an ingress Service."""
 
@@ -36,7 +36,7 @@ class Destination:
     sni: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class ExportedService:
     cluster_id: str
     service: Service
@@ -117,7 +117,7 @@ def missing_service(role: str, name: str, snapshot: Snapshot) -> str:
 EMPTY_LIST = "null"
 
 
-@dataclass(frozen=True)
+@frozen
 class NodeChoice:
     """Why a node is in the list, or is not."""
 
@@ -126,7 +126,7 @@ class NodeChoice:
     reason: str
 
 
-@dataclass(frozen=True)
+@frozen
 class NodeList:
     nodes: list[Node]  # those that are listed, by name
     choices: tuple[NodeChoice, ...]  # one for every node of the cluster

@@ -1,8 +1,10 @@
 """Pulumi resources as plain data, so that declaring, comparing and reporting all read the same list."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, NamedTuple
+
+from exporter.frozen import frozen
 
 PROVIDERS = "pulumi:providers:"  # how the type of every provider begins
 
@@ -17,7 +19,7 @@ class ResourceId(NamedTuple):
 RecordedOutputs = Mapping[ResourceId, Mapping[str, Any]]  # of the resources that a stack's state holds
 
 
-@dataclass(frozen=True)
+@frozen
 class OutputOf:
     """Stands in an input for an output of an earlier resource in the list, and makes this one depend on it."""
 
@@ -25,7 +27,7 @@ class OutputOf:
     output: str = "id"
 
 
-@dataclass(frozen=True)
+@frozen
 class SecretInput:
     """Stands in an input for a value that Pulumi must encrypt in the state."""
 
@@ -35,7 +37,7 @@ class SecretInput:
         return "SecretInput(...)"
 
 
-@dataclass(frozen=True)
+@frozen
 class Precondition:
     """What a function of the provider must answer before an update touches the resource."""
 
@@ -46,7 +48,7 @@ class Precondition:
     problem: str  # the finding, if it answers otherwise or fails
 
 
-@dataclass(frozen=True)
+@frozen
 class Resource:
     type: str
     name: str

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import lru_cache
+
+from exporter.frozen import frozen
 
 MAX_LENGTH = 2048
 _NAME = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
@@ -19,7 +20,7 @@ _REQUIREMENT = re.compile(
 _INTEGER = re.compile(r"[-+]?[0-9]{1,19}")
 
 
-@dataclass(frozen=True)
+@frozen
 class Requirement:
     key: str
     operator: str  # in, notin, exists, absent, < or >
@@ -39,7 +40,7 @@ class Requirement:
         return self.operator == "exists"
 
 
-@dataclass(frozen=True)
+@frozen
 class Selector:
     requirements: tuple[Requirement, ...]
 

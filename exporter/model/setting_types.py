@@ -142,7 +142,7 @@ RangesByNamespace = Annotated[dict[_NamespaceOrAll, Ranges], BeforeValidator(_by
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", alias_generator=to_camel)
+    model_config = ConfigDict(frozen=True, extra="forbid", alias_generator=to_camel, defer_build=True)
 
 
 def suggestion(word: str, known: Any) -> str:

@@ -3,11 +3,12 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, ClassVar, NamedTuple, NoReturn, cast
 
 from pydantic import BaseModel
 
+from exporter.frozen import frozen
 from exporter.model.features import AllowClients, Effect, Feature, Objection, RedirectToHttps, Support
 from exporter.model.findings import Finding
 from exporter.model.match import RuleKey, is_challenge, is_wildcard, path_key, seniority
@@ -31,7 +32,7 @@ from exporter.model.target_registry import offer_target, traits_of
 # A cloud's limits and quotas as data, and how much of them a balancer's routes use.
 
 
-@dataclass(frozen=True)
+@frozen
 class Limit:
     most: int | None  # None: it differs from one account to the next, and counts only once the operator gives it
     what: str  # follows a number, as in "1000 hosts in one URL map"
@@ -96,7 +97,7 @@ def remedy_for(limit: Limit, balancer: str, target: str) -> str:
 CLOUD_ADDRESS = "0.0.0.0"
 
 
-@dataclass(frozen=True)
+@frozen
 class Review:
     """What a target has to say about a whole balancer."""
 
@@ -105,7 +106,7 @@ class Review:
     findings: tuple[Finding, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class BalancerPlan:
     """All that a target may build from: what this cluster publishes for one balancer, and the settings."""
 
@@ -133,7 +134,7 @@ def no_consul() -> NoReturn:
     raise AssertionError("only `build` may ask for Consul's address")
 
 
-@dataclass(frozen=True)
+@frozen
 class Allocated:
     """An address or host name that the cloud chooses. It reaches a status only once `after` exist."""
 
@@ -142,7 +143,7 @@ class Allocated:
     is_hostname: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Built:
     resources: tuple[Resource, ...] = ()  # each after those that it refers to
     allocated: Mapping[str, Allocated] = field(default_factory=dict)  # by Route.object

@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from exporter.frozen import frozen
 from exporter.model.claims import Claim
 
 Part = Sequence[Claim]  # granted whole or not at all, and known by its first claim
@@ -32,7 +33,7 @@ class ForeignOwner(NamedTuple):
 Holder = str | ForeignOwner
 
 
-@dataclass(frozen=True)
+@frozen
 class Contender:
     owner: str
     needs: Part
@@ -47,7 +48,7 @@ class Contender:
         return [claim for part in (self.needs, *self.any_of, *self.extras) for claim in part]
 
 
-@dataclass(frozen=True)
+@frozen
 class Clash:
     resource: Hashable
     holder: Holder
@@ -96,7 +97,7 @@ class Settlement:
     denied: dict[str, dict[Claim, Clash]] = field(default_factory=dict)  # the parts that a winner did not get
 
 
-@dataclass(frozen=True)
+@frozen
 class Incumbents:
     claims: Mapping[str, Sequence[Claim]]  # what each owner has published
     if_broken: Callable[[str], Sequence[Claim]]  # the part of that which it would keep

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 
+from exporter.frozen import frozen
 from exporter.model.claims import Claim, Slot, address_claim, route_claims
 from exporter.model.codec import ROUTE_VERSION, D, UnreadableDocument, decode, decode_claims, read_route
 from exporter.model.keys import BalancerKey, config_key, parse_key, route_key
@@ -43,7 +44,7 @@ class Rest:
     routes: dict[str, dict[str, Route]] = field(default_factory=dict)  # by balancer and key
 
 
-@dataclass(frozen=True)
+@frozen
 class Scope:
     part: Snapshot  # the objects to plan. Those that they point to are looked up in the whole snapshot.
     nodes: Nodes
@@ -55,7 +56,7 @@ class Scope:
 # What is published, as every phase of planning the balancers sees it.
 
 
-@dataclass(frozen=True)
+@frozen
 class StoredRoute:
     key: str
     balancer: str
@@ -159,7 +160,7 @@ class OwnAddresses:
         return bool(configured and configured.address and ipaddress.ip_address(configured.address).is_loopback)
 
 
-@dataclass(frozen=True)
+@frozen
 class Move:
     """Of a balancer that this cluster has published at other addresses than its settings now give."""
 
@@ -169,7 +170,7 @@ class Move:
     ending: Verdict  # gives the old addresses up
 
 
-@dataclass(frozen=True)
+@frozen
 class Context:
     settings: Settings
     snapshot: Snapshot

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from exporter.frozen import frozen
 from exporter.model.claims import listener_claims, rule_claims
 from exporter.model.codec import encode
 from exporter.model.findings import Findings, listed
@@ -158,7 +159,7 @@ class Kept:
     findings: Findings = field(default_factory=Findings)
 
 
-@dataclass(frozen=True)
+@frozen
 class DeletionGuard:
     context: Context
     balancing: Balancing
@@ -328,7 +329,7 @@ def _without_pods(route: Route | None, value: str) -> str:
     return encode(route.model_copy(update={"backends": backends}))
 
 
-@dataclass(frozen=True)
+@frozen
 class Wanted:
     """What is to be published."""
 

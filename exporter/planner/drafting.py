@@ -3,11 +3,12 @@
 import ipaddress
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache, partial
 
 from pydantic import ValidationError
 
+from exporter.frozen import frozen
 from exporter.model.codec import first_problem
 from exporter.model.features import Effect
 from exporter.model.findings import Broken, Findings, Pending, quoted
@@ -255,7 +256,7 @@ class Drafts:
 _FIRST_NODE_PORT = 30000  # by default
 
 
-@dataclass(frozen=True)
+@frozen
 class PodBackends:
     """The `PodPolicy` of one object on one balancer."""
 

@@ -5,10 +5,11 @@ import json
 import shlex
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from datetime import date
 from typing import Any, Literal, NamedTuple
 
+from exporter.frozen import frozen
 from exporter.model.keys import (
     belongs_to_cluster,
     cluster_owner,
@@ -39,7 +40,7 @@ class Freed(NamedTuple):
     owner: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Marker:
     version: int = VERSION
     stack: str | None = None
@@ -115,7 +116,7 @@ def _names(value: object) -> tuple[str, ...]:
     return tuple(map(str, value)) if isinstance(value, list) else ()
 
 
-@dataclass(frozen=True)
+@frozen
 class Deletions:
     """Objects are told apart by their flags, which are the same for all their keys even once they are gone."""
 
@@ -188,7 +189,7 @@ def digest(guard: str, *subject: Any) -> str:
     return f"{guard}-{hashlib.sha256(json.dumps(subject).encode()).hexdigest()[:12]}"
 
 
-@dataclass(frozen=True)
+@frozen
 class Guards:
     settings: Settings
     stack: StackState

@@ -1,10 +1,11 @@
 """Which namespace a request reaches, and the policy that keeps a host within one."""
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
+from exporter.frozen import frozen
 from exporter.model.claims import Slot
 from exporter.model.codec import UnreadableDocument, decode, decode_claims
 from exporter.model.findings import Findings
@@ -258,7 +259,7 @@ def _whole(route: Route, slots: Collection[Slot], config: BalancerConfig) -> Rou
     return route.model_copy(update={"listeners": tuple(map(narrowed, route.listeners))})
 
 
-@dataclass(frozen=True)
+@frozen
 class Move:
     balancer: str
     host: str | None  # as a rule names it, so it may be a wildcard. None: any host that no rule names.

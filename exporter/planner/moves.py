@@ -1,8 +1,9 @@
 """Changes of a balancer's settings that take steps and wait for a person: other addresses, and another name."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from exporter.frozen import frozen
 from exporter.model.findings import Finding, Findings, listed
 from exporter.model.keys import balancer_prefix, config_key, parse_key
 from exporter.model.objects import Namespaced
@@ -131,7 +132,7 @@ class Handovers:
 # too, until a person approves the end of that.
 
 
-@dataclass(frozen=True)
+@frozen
 class Rename:
     old: str
     new: str

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
+from exporter.frozen import frozen
 from exporter.model import annotations
 from exporter.model.codec import UnreadableDocument, decode
 from exporter.model.findings import Broken
@@ -27,7 +27,7 @@ from exporter.sources.tls import takes_certificates
 _CACHED_ROUTES = 8192  # `watch` asks after every edit
 
 
-@dataclass(frozen=True)
+@frozen
 class Needs:
     """Services, as namespace/name."""
 

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 
+from exporter.frozen import frozen
 from exporter.model import annotations
 from exporter.model.codec import encode
 from exporter.model.findings import Findings
@@ -124,7 +124,7 @@ def _member(node: Node, needs_instances: bool) -> Member:
     return Member(name=node.name, addresses=addresses, **instance_of(node if needs_instances else None))
 
 
-@dataclass(frozen=True)
+@frozen
 class Readiness:
     """Judges a set of nodes. If over half are not Ready, the control plane is the likelier fault."""
 

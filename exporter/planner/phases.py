@@ -12,9 +12,10 @@ Both keep keys that nothing asks for as they are, and such a key is marked `held
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime
 
+from exporter.frozen import frozen
 from exporter.model.findings import Finding, Findings
 from exporter.model.keys import (
     balancer_prefix,
@@ -61,18 +62,18 @@ from exporter.sources.gateway.totals import with_totals
 from exporter.sources.tls import key_pairs
 
 
-@dataclass(frozen=True)
+@frozen
 class Inputs:
     settings: Settings
     snapshot: Snapshot
     published: Published
     now: datetime
-    stack: StackState = StackState()  # noqa: RUF009
+    stack: StackState = StackState()
     datacenter: str = ""
     recently_deleted: frozenset[int] = frozenset()  # the flags of objects that count towards the deletion guard
 
 
-@dataclass(frozen=True)
+@frozen
 class Decided:
     """A plan that has yet to be reviewed, and what went into it."""
 

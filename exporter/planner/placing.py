@@ -1,8 +1,9 @@
 """Gives drafts their addresses, and settles their clashes within the cluster and with other clusters."""
 
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
+from exporter.frozen import frozen
 from exporter.model.claims import Claim, Slot, address_claim, listener_claims, rule_claim, rule_claims
 from exporter.model.codec import encode
 from exporter.model.findings import Broken, Findings
@@ -151,7 +152,7 @@ def _heirs_first(
     return heirs + others
 
 
-@dataclass(frozen=True)
+@frozen
 class Placer:
     context: Context
     leases: Leases

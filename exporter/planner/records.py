@@ -3,8 +3,9 @@
 import itertools
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from exporter.frozen import frozen
 from exporter.model import annotations
 from exporter.model.annotations import INGRESS_PARTS, ingress_reference
 from exporter.model.claims import Claim
@@ -155,7 +156,7 @@ def _by_id(key: str, by_id: Mapping[str, Service]) -> Service | None:
     return None
 
 
-@dataclass(frozen=True)
+@frozen
 class Exports:
     entries: dict[str, Entry]
     records: list[ExportedService]  # those written as their Services ask, the oldest Service first
@@ -164,7 +165,7 @@ class Exports:
     asked: Mapping[str, Collection[str]] = field(default_factory=dict)  # by owner: the keys that it asks for
 
 
-@dataclass(frozen=True)
+@frozen
 class _Asked:
     records: dict[str, ExportedService]
     values: dict[str, str]  # lacks the ports that are pending

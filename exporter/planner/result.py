@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import field
 from datetime import datetime
 from functools import cached_property
 from typing import Any, Literal
 
+from exporter.frozen import frozen
 from exporter.model.codec import UnreadableDocument, decode
 from exporter.model.conditions import GatewayStatus
 from exporter.model.findings import Finding
@@ -20,7 +21,7 @@ from exporter.model.targets import BalancerPlan, Review
 from exporter.model.values import UNASSIGNED
 
 
-@dataclass(frozen=True)
+@frozen
 class Verdict:
     """What a guard decided.
 
@@ -48,7 +49,7 @@ class Verdict:
         return "\n".join(lines)
 
 
-@dataclass(frozen=True)
+@frozen
 class ServedRoute:
     balancer: str
     key: str
@@ -57,7 +58,7 @@ class ServedRoute:
     held: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Status:
     """The addresses for an object's `status.loadBalancer`."""
 
@@ -67,7 +68,7 @@ class Status:
     balancer: str = ""  # whose target allocates the address, if `addresses` is CLOUD_ADDRESS
 
 
-@dataclass(frozen=True)
+@frozen
 class WriteBack:
     """The keys to patch into a ConfigMap."""
 
@@ -77,7 +78,7 @@ class WriteBack:
     balancer: str = ""  # whose target allocates the address, if a value is CLOUD_ADDRESS
 
 
-@dataclass(frozen=True)
+@frozen
 class Takeover:
     """What becomes of the keys that kube-service-exporter wrote."""
 
@@ -85,7 +86,7 @@ class Takeover:
     different: Mapping[str, str] = field(default_factory=dict)  # why, by key
 
 
-@dataclass(frozen=True)
+@frozen
 class Plan:
     settings: Settings
     entries: Mapping[str, Entry]  # every key to declare, sorted

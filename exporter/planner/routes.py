@@ -1,9 +1,10 @@
 """Plans every key under `balancers/`, and what is written back to the cluster."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime
 
+from exporter.frozen import frozen
 from exporter.model.codec import ROUTE_VERSION, encode
 from exporter.model.findings import Findings
 from exporter.model.go_formats import without_decomposed
@@ -28,7 +29,7 @@ from exporter.sources.registry import SOURCES, claimable
 from exporter.sources.tls import EXPIRY_NOTICE, Certifier, TlsSecret, read_tls_secret, takes_certificates
 
 
-@dataclass(frozen=True)
+@frozen
 class Balancing:
     entries: dict[str, Entry]
     owners: dict[str, str]  # of published routes

@@ -11,6 +11,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, BaseModel, Field
 
+from exporter.frozen import frozen
 from exporter.model.features import Effect, Objection
 from exporter.model.findings import Finding, Findings, listed, quoted
 from exporter.model.match import is_challenge, wildcard_of
@@ -275,7 +276,7 @@ def some_of(names: Sequence[str]) -> str:
 SHARED = "shared"
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Branch:
     """One rule of one route."""
 

@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from exporter.consul.client import ConsulConnection
+from exporter.frozen import frozen
 from exporter.haproxy.backends import limit_within_budget
 from exporter.model.features import Feature, Support
 from exporter.model.findings import Finding
@@ -23,7 +23,7 @@ _CERTIFICATE_BYTES = 40_000
 _ENTRY_BYTES = 1_000
 
 
-@dataclass(frozen=True)
+@frozen
 class BalancerSize:
     rules: int
     backends: int

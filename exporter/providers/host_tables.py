@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from exporter.frozen import frozen
 from exporter.model.match import (
     broader_hosts,
     host_precedence,
@@ -73,7 +74,7 @@ class PathTable:
         return [*self.paths, *filter(None, [self.rest])]
 
 
-@dataclass(frozen=True)
+@frozen
 class HostTables:
     """A request uses one table: its host's, else its wildcard's, else that of `None`, which is always there."""
 

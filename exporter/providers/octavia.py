@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
+from exporter.frozen import frozen
 from exporter.model.features import Effect, Feature, Objection, Support
 from exporter.model.findings import quoted
 from exporter.model.match import covers, wildcard_of
@@ -89,7 +90,7 @@ class _FilledPool(NamedTuple):
         return self.pool, *self.contents
 
 
-@dataclass(frozen=True)
+@frozen
 class _PoolMaker:
     assembly: Assembly
     site: CloudSite
@@ -295,7 +296,7 @@ def _refusals(host: str | None, table: PathTable, own: list[_Policy], hosts: dic
     return [climbing, *detours]
 
 
-@dataclass(frozen=True)
+@frozen
 class _PolicyMaker:
     assembly: Assembly
     name: str

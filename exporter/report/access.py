@@ -5,10 +5,10 @@ import json
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from exporter.frozen import frozen
 from exporter.haproxy.backends import Ranges
 from exporter.haproxy.gateways import GatewayFrontend
 from exporter.haproxy.lookup import ServedBackend, ServedRule
@@ -35,7 +35,7 @@ class Check(NamedTuple):
     terms: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class Access:
     answer: str = ""  # how the balancer answers every request itself, if it does
     lists: frozenset[Ranges] = frozenset()

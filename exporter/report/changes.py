@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from exporter.frozen import frozen
 from exporter.haproxy.backends import digest
 from exporter.haproxy.lookup import merged_routes, served_rules
 from exporter.model.codec import UnreadableDocument, decode, unpacked
@@ -22,7 +23,7 @@ from exporter.planner.result import Plan
 
 # Implied by the key, or by the other fields.
 _NOISE = ("hash", "ClusterName", "version", "kind", "namespace", "name")
-_FILTER: TypeAdapter[Filter] = TypeAdapter(AnyFilter)
+_FILTER: TypeAdapter[Filter] = TypeAdapter(AnyFilter, config=ConfigDict(defer_build=True))
 _DESTINATION = ("service", "servicePort", "group", "nodePort", "pods")
 
 
@@ -53,7 +54,7 @@ def _cancelled(baseline: Plan, plan: Plan) -> set[str]:
     return {change.key for change in baseline.changes if change.action == "create" and change.key not in plan.entries}
 
 
-@dataclass(frozen=True)
+@frozen
 class Difference:
     field: str
     before: str | None

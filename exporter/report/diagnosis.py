@@ -2,12 +2,13 @@
 
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import get_args
 from urllib.parse import urlsplit
 
 from exporter.agent.traffic import percent, redirects
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.haproxy.backends import Ranges
 from exporter.haproxy.gateways import GatewayFrontend
 from exporter.haproxy.lookup import ClientRequest, Outcome, Ruling, ServedBackend, ServedRule, find_rule
@@ -41,7 +42,7 @@ _CAUSES: dict[Outcome, str] = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Question:
     scheme: Protocol | None  # None: whichever it is served with
     host: str

@@ -6,10 +6,10 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.model.annotations import BOOLEANS
 from exporter.model.findings import Finding, counted, listed, plain, shortened
 from exporter.model.published import Change
@@ -214,7 +214,7 @@ _NOTE_BYTES = 500
 _INERT = re.compile(r"[A-Za-z](?:[-A-Za-z0-9 ./,;'\"()]|: )*")
 
 
-@dataclass(frozen=True)
+@frozen
 class _CommentPart:
     title: str
     noun: str

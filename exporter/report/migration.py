@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.kube.ingress_nginx import Controller
 from exporter.model.annotations import BOOLEANS, NGINX, PROXY_PROTOCOL
 from exporter.model.findings import Finding, Findings, listed, quoted
@@ -268,7 +269,7 @@ _OF_THE_TRIAL = (
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class Migration:
     translations: Sequence[_Translation]
     findings: Sequence[Finding]  # about the controllers

@@ -10,11 +10,11 @@ loss here opens nothing, but the same pull request is about to be applied there 
 """
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
 from typing import NamedTuple
 
+from exporter.frozen import frozen
 from exporter.haproxy.gateways import GatewayFrontend
 from exporter.haproxy.lookup import ClientRequest, ServedBackend, ServedRule, find_rule, served_rule
 from exporter.haproxy.memo import once_for_each
@@ -67,7 +67,7 @@ class _Lag(NamedTuple):
     url: str
 
 
-@dataclass(frozen=True)
+@frozen
 class _Table:
     """One balancer, or one of the separate load balancers that a cloud builds for it."""
 
@@ -326,7 +326,7 @@ def _lags(table: _Table, cluster_id: str) -> Iterator[_Lag]:
 # What a strict run needs approved: each object's exposure, and whether an approval names it.
 
 
-@dataclass(frozen=True)
+@frozen
 class Exposure:
     """All that a change opens of one object. One approval covers just that."""
 
@@ -351,7 +351,7 @@ class Exposure:
         return f"If that is intended, give it the annotation {APPROVE_EXPOSURE}: {self.digest}"
 
 
-@dataclass(frozen=True)
+@frozen
 class Review:
     exposures: tuple[Exposure, ...]  # those that wait come first
     notes: tuple[str, ...]

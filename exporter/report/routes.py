@@ -1,12 +1,12 @@
 """`routes`: what the fleet serves, worked out from the balancers' keys as their agents do."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from exporter.agent.health import LiveCertificate, LiveHealth
 from exporter.agent.traffic import Traffic, percent
+from exporter.frozen import frozen
 from exporter.haproxy.lookup import ServedBackend, ServedRule, merged_routes, served_rules
 from exporter.haproxy.reader import Reader
 from exporter.haproxy.table import Merged
@@ -27,7 +27,7 @@ _WIDEST_COLUMN = 60
 _ANSWERS = {"refuse": "refused", "redirect": "redirect to HTTPS", "redirect-to-url": "redirect"}
 
 
-@dataclass(frozen=True)
+@frozen
 class Served:
     """One balancer, or one of the separate load balancers that a cloud builds for it."""
 
@@ -80,7 +80,7 @@ def _separately(kv_prefix: str, values: Mapping[str, str]) -> Iterator[dict[str,
     return (shared.get(cluster, {}) | own for (cluster, _), own in sorted(routes.items()))
 
 
-@dataclass(frozen=True)
+@frozen
 class RouteFilter:
     namespace: str | None = None
     cluster: str | None = None

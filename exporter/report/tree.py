@@ -8,7 +8,6 @@ import shutil
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -18,6 +17,7 @@ import yaml
 
 from exporter.agent.programs import check_haproxy, find_program
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.haproxy.certificates import Certificates
 from exporter.haproxy.rendering import Rendered, RenderOptions, render_balancer
 from exporter.model.keys import belongs_to_cluster
@@ -127,7 +127,7 @@ def _yaml(manifest: dict[str, Any]) -> str:
     return yaml.safe_dump(json.loads(json.dumps(manifest)), sort_keys=False)
 
 
-@dataclass(frozen=True)
+@frozen
 class Tree:
     root: Path
     files: frozenset[str] = frozenset()  # those that the last render wrote

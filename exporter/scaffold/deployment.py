@@ -4,10 +4,11 @@ import ipaddress
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.manifests.reader import read_manifests
 from exporter.model.annotations import BOOLEANS
 from exporter.model.setting_types import suggestion
@@ -25,27 +26,27 @@ _OWN_PROCESS = (
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class Note:
     text: str
     setting: str = ""  # giving this one with --set settles it
 
 
-@dataclass(frozen=True)
+@frozen
 class Imported:
     values: dict[str, Any] = field(default_factory=dict)  # by namespace:key
     notes: list[Note] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)  # variables with no counterpart
 
 
-@dataclass(frozen=True)
+@frozen
 class _Unknown:
     """A value that exists only once the pod runs."""
 
     reason: str
 
 
-@dataclass(frozen=True)
+@frozen
 class _Environment:
     variables: dict[str, str | _Unknown]
     unread: list[str]  # envFrom sources, any of which may hold more

@@ -5,7 +5,7 @@ import re
 import tempfile
 import zipfile
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -17,6 +17,7 @@ from packaging.utils import canonicalize_name
 from wheel.wheelfile import WheelFile  # type: ignore[import-untyped]
 
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 
 NAME = "service-exporter"
 _PACKAGE = Path(__file__).parents[1]
@@ -24,7 +25,7 @@ _WHEEL = "Wheel-Version: 1.0\nGenerator: service-exporter\nRoot-Is-Purelib: true
 _VARIABLES = re.compile(r"\$\{\w+\}(:\$\{\w+\})?")
 
 
-@dataclass(frozen=True)
+@frozen
 class Pin:
     requirement: str  # a line of requirements.txt
     files: dict[str, bytes] = field(default_factory=dict)  # what the project must carry for it

@@ -4,12 +4,13 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from pathlib import Path
 from typing import Any
 
 from exporter.consul.client import resolve_consul
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.kube.kubeconfig import current_context, kubeconfig_paths
 from exporter.model.findings import plain
 from exporter.model.published import KubeChoice
@@ -57,7 +58,7 @@ _MAY_EXIST = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class InitRequest:
     directory: Path | None = None  # None: the project around the current folder, or else that folder
     stack: str | None = None
@@ -70,7 +71,7 @@ class InitRequest:
     systems: Sequence[str] = ()  # of CI, for a new project. None given: all.
 
 
-@dataclass(frozen=True)
+@frozen
 class Initialized:
     directory: Path
     stack: str
@@ -84,7 +85,7 @@ class Initialized:
     full_name: str = ""  # by which Pulumi knows a new stack
 
 
-@dataclass(frozen=True)
+@frozen
 class _NewStack:
     name: str
     values: dict[str, Any]  # what differs from the project's defaults, by namespace:key

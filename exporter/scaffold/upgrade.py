@@ -6,13 +6,14 @@ import re
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from exporter.errors import ExporterError
+from exporter.frozen import frozen
 from exporter.scaffold.files import (
     ci_systems_in,
     cluster_files_now,
@@ -63,7 +64,7 @@ _SET_UP_ANEW = (
 _PACKAGE_NAME = re.compile(r"[A-Za-z0-9][-\w.]*")
 
 
-@dataclass(frozen=True)
+@frozen
 class UpgradeRequest:
     directory: Path | None = None  # None: the project around the current folder
     source: str | None = None
@@ -72,7 +73,7 @@ class UpgradeRequest:
     systems: Sequence[str] = ()  # of CI. None given: those that the project has.
 
 
-@dataclass(frozen=True)
+@frozen
 class Upgraded:
     directory: Path
     pinned: list[str]  # files whose pins moved

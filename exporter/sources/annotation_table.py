@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from enum import Enum, auto
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
+from exporter.frozen import frozen
 from exporter.model import annotations
 from exporter.model.annotations import LIMIT_NAMES, LOGIN_NAMES, OURS, controller_of, spelling
 from exporter.model.features import FILTER_ANNOTATIONS
@@ -26,7 +26,7 @@ class Need(Enum):
     CERTIFICATE = auto()
 
 
-@dataclass(frozen=True)
+@frozen
 class Values:
     """Some of an annotation's values, each read in lower case and without its spaces."""
 
@@ -41,7 +41,7 @@ def one_of(*values: str) -> Values:
     return Values(", ".join(f"`{value}`" for value in values), "|".join(map(re.escape, values)))
 
 
-@dataclass(frozen=True)
+@frozen
 class Row:
     outcome: Outcome
     controllers: tuple[str, ...]  # none: all of them

@@ -4,9 +4,10 @@ import ipaddress
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, NamedTuple, Protocol, get_args
 
+from exporter.frozen import frozen
 from exporter.model import annotations
 from exporter.model.annotations import BOOLEANS, describe, spelling
 from exporter.model.features import Support
@@ -228,7 +229,7 @@ class NodeGroups(Protocol):
     def key(self, name: str) -> str: ...
 
 
-@dataclass(frozen=True)
+@frozen
 class BackendMaker:
     """Makes the backends of one object on one balancer."""
 

@@ -4,9 +4,9 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
+from exporter.frozen import frozen
 from exporter.model import go_formats
 from exporter.model.findings import Broken, Findings, quoted
 from exporter.model.kinds import Kind
@@ -23,7 +23,7 @@ _MAX_HOST_LENGTH = 253
 _HOST_PORTS = (22, 9180)
 
 
-@dataclass(frozen=True)
+@frozen
 class AddressWish:
     """What an object that listens on its own address asks of the pools."""
 
@@ -34,7 +34,7 @@ class AddressWish:
     sharing_key: str = ""  # a namespace's objects with the same key get one address, if their ports allow it
 
 
-@dataclass(frozen=True)
+@frozen
 class Draft:
     owner: str
     balancer: str
@@ -93,7 +93,7 @@ def route_attributes(attributes: dict[str, Any] | None) -> dict[str, Any]:
 INGRESS_CLASS = "kubernetes.io/ingress.class"
 
 
-@dataclass(frozen=True)
+@frozen
 class Choice:
     balancer: str | None
     reason: str
@@ -143,7 +143,7 @@ def _within_one_slip(one: str, other: str) -> bool:
 T = TypeVar("T", bound=Namespaced)
 
 
-@dataclass(frozen=True)
+@frozen
 class ShownLease:
     """The pool addresses that an object itself shows. They restore its lease if Consul has lost the route."""
 
@@ -153,7 +153,7 @@ class ShownLease:
     tenant_can_write: bool = False  # so they count last, and only within the cluster's own pool
 
 
-@dataclass(frozen=True)
+@frozen
 class TlsEntry:
     secret: str  # in the object's own namespace, as the tenant wrote it
     hosts: tuple[str, ...]  # none: all of the object's

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 from pydantic import ValidationError
 
+from exporter.frozen import frozen
 from exporter.model import annotations
 from exporter.model.annotations import describe, spelling
 from exporter.model.codec import UnreadableDocument, decode
@@ -284,7 +285,7 @@ APP_PROTOCOLS = ("service.alpha.kubernetes.io/app-protocols", "cloud.google.com/
 _ANNOTATED = {"HTTP": (False, False), "HTTPS": (True, False), "HTTP2": (True, True)}
 
 
-@dataclass(frozen=True)
+@frozen
 class Tuning:
     """What an Ingress's annotations ask of all its backends."""
 

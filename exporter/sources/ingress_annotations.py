@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from pydantic import ValidationError
 
+from exporter.frozen import frozen
 from exporter.model.annotations import BACKEND_TLS_NAMES, BOOLEANS, COOKIE_OPTIONS, CORS_OPTIONS, describe, spelling
 from exporter.model.features import (
     AnyFilter,
@@ -74,7 +75,7 @@ _CORS_SECONDS = 1_728_000
 _MOST_LISTED = 100
 
 
-@dataclass(frozen=True)
+@frozen
 class Asked:
     """One Ingress's annotations, by the names that follow a prefix."""
 
@@ -344,7 +345,7 @@ def named_secrets(ingress: Ingress) -> list[str]:
     return [f"Secret/{ref}"] if (ref := tls_secret(ingress)) else []
 
 
-@dataclass(frozen=True)
+@frozen
 class BackendTls:
     fields: Mapping[str, Any] = field(default_factory=dict)  # of a Backend
     certificates: tuple[Certificate, ...] = ()

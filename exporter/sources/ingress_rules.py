@@ -3,8 +3,9 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from exporter.frozen import frozen
 from exporter.model import annotations
 from exporter.model.annotations import BOOLEANS, spelling
 from exporter.model.features import AnyFilter, Closed, Feature, Redirect, RedirectToHttps, StripPrefix
@@ -39,7 +40,7 @@ _RESTS = {
 } | dict.fromkeys(("", ".*", "/*", "/?", "/?.*", "(/|$)", "(/|$).*"), "")
 
 
-@dataclass(frozen=True)
+@frozen
 class ParsedPath:
     path: str
     match: Match = "prefix"
@@ -457,7 +458,7 @@ def aliases_of(namespace: str, host: str, snapshot: Snapshot) -> set[str]:
     return {name for name in names if (namespace, name) not in snapshot.ingresses_by_host}
 
 
-@dataclass(frozen=True)
+@frozen
 class Hosts:
     """One Ingress among the others of its namespace. Where several say the same of a host, the oldest speaks."""
 

@@ -3,10 +3,11 @@
 import ipaddress
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
+from exporter.frozen import frozen
 from exporter.model import annotations
 from exporter.model.features import Closed, ErrorPages, Feature, Redirect, Rewrite, StripPrefix
 from exporter.model.findings import Broken, quoted
@@ -35,7 +36,7 @@ _PROTECTIONS = (
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class Access:
     allowed: tuple[str, ...] = ()  # none: everyone
     denied: tuple[str, ...] = ()

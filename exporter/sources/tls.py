@@ -8,6 +8,7 @@ from datetime import datetime, timedelta
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
+from exporter.frozen import frozen
 from exporter.model.codec import encode
 from exporter.model.findings import Findings, listed, quoted
 from exporter.model.go_formats import without_decomposed
@@ -32,7 +33,7 @@ _CACHED_SECRETS = 16384
 _CACHED_AUTHORITIES = 4096
 
 
-@dataclass(frozen=True)
+@frozen
 class TlsSecret:
     pair: KeyPair
     fingerprint: str
@@ -45,7 +46,7 @@ class TlsSecret:
         return next((name for name in (host, wildcard_of(host)) if name in self.names), None)
 
 
-@dataclass(frozen=True)
+@frozen
 class Authority:
     certificates: str
     revoked: str  # its revocation lists
@@ -209,7 +210,7 @@ _CLOCK_SKEW = timedelta(hours=1)
 _HOSTS_NAMED = 3
 
 
-@dataclass(frozen=True)
+@frozen
 class _Problem:
     text: str  # follows the Secret's name
     advice: str = "correct it"
@@ -217,7 +218,7 @@ class _Problem:
     unusable: str = ""  # the fingerprint of a certificate that must not stay as the last good one either
 
 
-@dataclass(frozen=True)
+@frozen
 class Certifier:
     balancer_name: str
     balancer: Balancer

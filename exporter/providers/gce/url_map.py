@@ -3,9 +3,9 @@
 import json
 import string
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
+from exporter.frozen import frozen
 from exporter.model.match import takes_every_path
 from exporter.model.resources import OutputOf, Resource
 from exporter.model.route import Rule
@@ -55,7 +55,7 @@ def _odd_hosts(port: int) -> list[dict[str, Any]]:
     return [*map(ending, (".", ":", f".:{port}")), *(ending(digit, *usual) for digit in string.digits)]
 
 
-@dataclass(frozen=True)
+@frozen
 class UrlMapMaker:
     assembly: Assembly
     services: ServiceMaker

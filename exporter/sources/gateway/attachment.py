@@ -1,8 +1,8 @@
 """Which listeners each of a route's parentRefs gives it, and with which hostnames."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from exporter.frozen import frozen
 from exporter.model.conditions import Fault
 from exporter.model.gateway_specs import GROUP, ListenerSpec, ParentRef
 from exporter.model.match import gateway_names_for
@@ -15,7 +15,7 @@ from exporter.sources.gateway.references import admits, choice_for
 Hosts = tuple[str | None, ...]  # None is the listener's own hostname
 
 
-@dataclass(frozen=True)
+@frozen
 class Attachment:
     ref: ParentRef
     parent: Parent

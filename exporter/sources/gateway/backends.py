@@ -1,9 +1,8 @@
 """The Services that a route's backendRefs name, and the BackendTLSPolicies that say how to reach them."""
 
-from dataclasses import dataclass
-
 from pydantic import ValidationError
 
+from exporter.frozen import frozen
 from exporter.model.codec import first_problem
 from exporter.model.conditions import Fault
 from exporter.model.findings import quoted
@@ -48,7 +47,7 @@ def policy_for(service: Service, port: ServicePort, snapshot: Snapshot) -> Backe
     return policy_at(service.ref, port.name, snapshot) or policy_at(service.ref, None, snapshot)
 
 
-@dataclass(frozen=True)
+@frozen
 class Verification:
     """What a policy asks. With a refusal, its backends get no traffic."""
 

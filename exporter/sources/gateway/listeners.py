@@ -3,9 +3,10 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal
 
+from exporter.frozen import frozen
 from exporter.model.conditions import Condition, Fault, stamped, unless
 from exporter.model.features import Feature
 from exporter.model.findings import quoted
@@ -60,7 +61,7 @@ def takes_set(gateway: Gateway, listener_set: ListenerSet, snapshot: Snapshot) -
     return admits(allowed.namespaces if allowed else None, "None", gateway, listener_set.namespace, snapshot)
 
 
-@dataclass(frozen=True)
+@frozen
 class Judged:
     spec: ListenerSpec
     refusal: Fault | None = None  # it is not accepted, and takes no port

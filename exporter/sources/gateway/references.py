@@ -1,8 +1,8 @@
 """What one object may name of another: grants, namespaces, CA bundles and certificates."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
+from exporter.frozen import frozen
 from exporter.model.conditions import Fault
 from exporter.model.findings import quoted
 from exporter.model.gateway_specs import CONTROLLER, GROUP, FromNamespaces, LabelSelector, Reference
@@ -105,7 +105,7 @@ def _pem(text: str | None) -> str:
     return authority.certificates if authority else ""
 
 
-@dataclass(frozen=True)
+@frozen
 class Lookup:
     """What came of one reference to a TLS Secret."""
 
@@ -114,7 +114,7 @@ class Lookup:
     is_pending: bool = False  # its Secret may yet come, or this run cannot see it. That is no error.
 
 
-@dataclass(frozen=True)
+@frozen
 class Keyring:
     """Seals the certificates of one route."""
 
