@@ -1,18 +1,21 @@
 """The one way from a stack's config to its plan: read everything, then plan."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 from exporter.consul.client import ConsulClient
 from exporter.consul.reading import read_published, refused_keys
+from exporter.errors import ExporterError
 from exporter.frozen import frozen
 from exporter.kube.snapshots import Overlay, read_files, read_live
 from exporter.model.findings import Finding
+from exporter.model.keys import belongs_to_cluster
 from exporter.model.objects import Snapshot
-from exporter.model.published import Published, StackState
+from exporter.model.published import STACK_IDENTITY, Published, StackState
 from exporter.planner.phases import Inputs, make_plan
 from exporter.planner.result import Plan
 from exporter.stack_config import Config, load_config
@@ -38,15 +41,12 @@ class Run:
 def read_and_plan(
     config: Config,
     *,
-    stack: StackState | Callable[[], StackState] | None = None,
+    stack: StackState | Future[StackState] | None = None,
     overlay: Overlay | None = None,
     offline: Published | None = None,
     namespace: str = "default",
 ) -> Run:
-    """`offline` stands in for Consul. `namespace` is for manifests that name none.
-
-    A function for `stack` is called only after the reads, so that the state can be read meanwhile.
-    """
+    """`offline` stands in for Consul. `namespace` is for manifests that name none."""
     client = ConsulClient(config.consul) if offline is None else None
     with ThreadPoolExecutor(1) as pool:
         reading = pool.submit(lambda: read_published(client, config.settings) if client else offline or Published())
@@ -54,8 +54,12 @@ def read_and_plan(
             snapshots = read_files(config, overlay, namespace)
         else:
             snapshots = read_live(config, overlay, reading.result)
-        stack = stack() if callable(stack) else stack
-        runs = [plan_snapshot(config, snapshot, reading.result(), stack, client) for snapshot in snapshots]
+        runs = [
+            plan_meanwhile(config, snapshot, reading.result(), stack, client, config.up_command)
+            if isinstance(stack, Future)
+            else plan_snapshot(config, snapshot, reading.result(), stack, client)
+            for snapshot in snapshots
+        ]
     return replace(runs[-1], baseline=runs[0].plan, baseline_snapshot=snapshots[0]) if overlay else runs[0]
 
 
@@ -82,6 +86,38 @@ def plan_snapshot(
 
 def _created(plan: Plan) -> list[str]:
     return [change.key for change in plan.changes if change.action == "create"]
+
+
+def plan_meanwhile(
+    config: Config,
+    snapshot: Snapshot,
+    published: Published,
+    stack: Future[StackState],
+    client: ConsulClient | None,
+    rerun: str | None,
+) -> Run:
+    """A large state is slow to read and seldom a surprise, so the plan is made meanwhile for the usual one."""
+    usual, early = state_in_step(config, published, rerun), None
+    if not stack.done():
+        with suppress(ExporterError):  # A fault of the state is told first.
+            early = plan_snapshot(config, snapshot, published, usual, client)
+    recorded = stack.result()
+    if early and without_counts(recorded) == usual:
+        return replace(early, inputs=replace(early.inputs, stack=recorded))
+    return plan_snapshot(config, snapshot, published, recorded, client)
+
+
+def without_counts(stack: StackState) -> StackState:
+    """Of the outputs, the planner reads only where the stack publishes."""
+    return replace(stack, outputs={name: stack.outputs[name] for name in STACK_IDENTITY if name in stack.outputs})
+
+
+def state_in_step(config: Config, published: Published, rerun: str | None) -> StackState:
+    """That of a stack which has recorded all that is published for its cluster, and nothing else."""
+    prefix, cluster_id = config.settings.kv_prefix, config.settings.cluster_id
+    outputs = dict(zip(STACK_IDENTITY, (cluster_id, prefix, config.datacenter), strict=True))
+    keys = frozenset(key for key in published.entries if belongs_to_cluster(prefix, cluster_id, key))
+    return StackState(config.stack_id, outputs, keys, rerun, frozenset(published.instances))
 
 
 def plan_stack(

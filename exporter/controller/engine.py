@@ -56,6 +56,7 @@ T = TypeVar("T")
 
 BEAT_SECONDS = 0.2
 MOST_ERRORS = 5
+_READ_NICENESS = 10
 _LAUNCHER = Path(__file__).with_name("launcher.py")
 _LOCK = re.compile(r"created by (.*)@(\S+) \(pid (\d+)\) at (\S+)")
 _TORN_FILES = {
@@ -173,16 +174,24 @@ class Engine:
         return command()
 
     def _read(self, *args: str) -> bytes:
-        done = subprocess.run(
+        with subprocess.Popen(
             [find_pulumi(), *args, "--non-interactive"],
             cwd=self.directory,
             env=_environment({}),
             stdin=subprocess.DEVNULL,
-            capture_output=True,
-        )
-        if done.returncode:
-            raise self._failure(done.returncode, done.stderr.decode(errors="replace"))
-        return done.stdout
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+        ) as process:
+            # The cluster is read meanwhile, which is the more urgent. Planning then leaves this a core to itself.
+            with contextlib.suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, process.pid, os.getpriority(os.PRIO_PROCESS, 0) + _READ_NICENESS)
+            try:
+                output, errors = process.communicate()
+            finally:
+                process.kill()
+        if process.returncode:
+            raise self._failure(process.returncode, errors.decode(errors="replace"))
+        return output
 
     def _write(self, args: Sequence[str], variables: Mapping[str, str] | None) -> str:
         boss = self.supervision

@@ -88,22 +88,22 @@ def _preview_differences(project: Project, engine: Engine, proposal: Proposal) -
     overlay = read_overlay([config.settings], proposal.paths, proposal.base, proposal.namespace)
     with ThreadPoolExecutor(1) as pool:
         reading = pool.submit(_read_stack, engine, config)
-        run = read_and_plan(
-            config,
-            stack=lambda: reading.result().state.for_guards(config.stack_id, config.up_command),
-            overlay=overlay,
-            namespace=proposal.namespace,
-        )
+        stack = pool.submit(lambda: reading.result().state.for_guards(config.stack_id, config.up_command))
+        run = read_and_plan(config, stack=stack, overlay=overlay, namespace=proposal.namespace)
     if run.plan.blocked_by("stop"):
         print_table(run)
         return 1
     comparison = _compare(project, engine.stack, run, reading.result())
-    print_table(run)
     total = counted(len(comparison.contents.resources), "resource")
     if comparison.declared or comparison.deleted:
-        print(f"\nPulumi's preview, of what differs among {total}:", flush=True)
-        print("\n".join(map(plain, _run_engine(engine, config, comparison).rstrip().split("\n"))))
+        with ThreadPoolExecutor(1) as pool:
+            reporting = pool.submit(print_table, run)  # while the engine starts
+            output = _run_engine(engine, config, comparison)
+        reporting.result()
+        print(f"\nPulumi's preview, of what differs among {total}:")
+        print("\n".join(map(plain, output.rstrip().split("\n"))))
     else:
+        print_table(run)
         print(f"\nPulumi has nothing to change in {total}.")
     if failure := strict_failure(run, os.environ):
         raise ExporterError(failure)

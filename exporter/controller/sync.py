@@ -5,8 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Hashable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -29,13 +28,11 @@ from exporter.controller.reconcile import (
 )
 from exporter.controller.work import observe
 from exporter.controller.write_through import ConsulMirror, KeyWriter, due_changes
-from exporter.declare.state import State, state_in_step, without_counts
 from exporter.errors import ExporterError
 from exporter.kube.snapshots import connect, read_files, read_live
 from exporter.model.findings import counted, plain
 from exporter.model.objects import Snapshot
-from exporter.model.published import Published
-from exporter.pipeline import Run, plan_snapshot
+from exporter.pipeline import plan_meanwhile
 from exporter.stack_contents import KEYS_TYPE
 
 log = logging.getLogger(__name__)
@@ -125,8 +122,9 @@ class _Sync:
     def _survey(self, build: bool | None = None, *, same_objects: bool = False) -> Survey:
         """Consul comes first. A key that is written after that fails its check, so no newer value is overwritten."""
         config = self._config
-        with ThreadPoolExecutor(2) as pool:
+        with ThreadPoolExecutor(3) as pool:
             state = pool.submit(read_state, self._engine)
+            stack = pool.submit(lambda: state.result().for_guards(config.stack_id, self._rerun))
             observed = pool.submit(lambda: observe(config, state.result()))
             self._mirror.reload(self._client)
             published = self._mirror.published
@@ -136,21 +134,9 @@ class _Sync:
                     (self._snapshot,) = read_files(config, None, self._namespace)
                 else:
                     (self._snapshot,) = read_live(config, None, lambda: published)
-            self._metrics.plan = (run := self._plan(self._snapshot, published, state)).plan
+            run = plan_meanwhile(config, self._snapshot, published, stack, self._client, self._rerun)
+            self._metrics.plan = run.plan
             return compare(run, state.result(), observed.result(), build=build, leave_values=self._write_through)
-
-    def _plan(self, snapshot: Snapshot, published: Published, state: Future[State]) -> Run:
-        """A large state is slow to read and seldom a surprise, so the plan is made meanwhile for the usual one."""
-        config = self._config
-        plan_for = partial(plan_snapshot, config, snapshot, published, client=self._client)
-        usual, early = state_in_step(config, published, self._rerun), None
-        if not state.done():
-            with suppress(ExporterError):  # A fault of the state is told first.
-                early = plan_for(usual)
-        recorded = state.result().for_guards(config.stack_id, self._rerun)
-        if early and without_counts(recorded) == usual:
-            return replace(early, inputs=replace(early.inputs, stack=recorded))
-        return plan_for(recorded)
 
     def _left_for_a_leader(self, survey: Survey) -> set[Hashable]:
         """A leader records a key's new value when it suits it, so the state's lack of one is nothing to wait for."""

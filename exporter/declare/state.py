@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from exporter.errors import ExporterError
 from exporter.frozen import frozen
-from exporter.model.keys import belongs_to_cluster, cluster_owner, owner_flags
-from exporter.model.published import Published, StackState
+from exporter.model.keys import cluster_owner, owner_flags
+from exporter.model.published import STACK_IDENTITY, StackState
 from exporter.model.resources import OutputOf, RecordedOutputs, Resource, ResourceId, substituted
 from exporter.planner.result import Plan
 from exporter.stack_config import Config
@@ -62,8 +62,7 @@ def plugin_version(resource: Resource) -> str | None:
         return None
 
 
-_IDENTITY = ("clusterId", "kvPrefix", "datacenter")
-_ALWAYS = frozenset({*_IDENTITY, "keys", "services", "nodes", "objectsWithErrors"})
+_ALWAYS = frozenset({*STACK_IDENTITY, "keys", "services", "nodes", "objectsWithErrors"})
 _WITH_BALANCERS = frozenset({"routes", "addresses", "hosts", "firewall"})
 
 
@@ -95,19 +94,6 @@ def with_holdings(stack: StackState, resources: Iterable[tuple[ResourceId, Mappi
         elif resource.type == SERVICE_TYPE and is_ours:
             instances.add(outputs.get("serviceId", ""))
     return replace(stack, keys=frozenset(keys), instances=frozenset(instances), users_keys=frozenset(users_keys))
-
-
-def without_counts(stack: StackState) -> StackState:
-    """Of the outputs, the planner reads only where the stack publishes."""
-    return replace(stack, outputs={name: stack.outputs[name] for name in _IDENTITY if name in stack.outputs})
-
-
-def state_in_step(config: Config, published: Published, rerun: str | None) -> StackState:
-    """That of a stack which has recorded all that is published for its cluster, and nothing else."""
-    prefix, cluster_id = config.settings.kv_prefix, config.settings.cluster_id
-    outputs = dict(zip(_IDENTITY, (cluster_id, prefix, config.datacenter), strict=True))
-    keys = frozenset(key for key in published.entries if belongs_to_cluster(prefix, cluster_id, key))
-    return StackState(config.stack_id, outputs, keys, rerun, frozenset(published.instances))
 
 
 ROOT_TYPE = "pulumi:pulumi:Stack"

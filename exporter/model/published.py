@@ -162,6 +162,9 @@ class Published:
     agents: Mapping[str, Agent] = field(default_factory=dict)  # the running ones, by key. No key depends on them.
 
 
+STACK_IDENTITY = ("clusterId", "kvPrefix", "datacenter")  # the outputs that say where a stack publishes
+
+
 @frozen
 class StackState:
     """What a run knows of its own stack. `plan` knows the name at most."""

@@ -9,7 +9,8 @@ import yaml
 
 from exporter.consul.client import ConsulClient, ConsulConnection
 from exporter.consul.reading import read_published
-from exporter.declare.state import parse_state, state_in_step, without_counts
+from exporter.declare.state import parse_state
+from exporter.pipeline import state_in_step, without_counts
 from exporter.stack_config import load_config
 from exporter.stack_contents import provider_version
 from tests.builders import PREFIX, config_map, ingress, key_of, load_balancer, node, service
