@@ -30,7 +30,7 @@ from exporter.agent.runtime_api import (
     serving_pid,
 )
 from exporter.errors import ExporterError
-from exporter.haproxy.memo import differing, united
+from exporter.haproxy.memo import united
 from exporter.haproxy.placement import (
     SPARES_CFG,
     NeedsReload,
@@ -47,6 +47,7 @@ from exporter.haproxy.placement import (
 )
 from exporter.haproxy.sections import SERVER_STATE
 from exporter.haproxy.table import Socket
+from exporter.model.published import written_keys
 
 log = logging.getLogger(__name__)
 
@@ -177,7 +178,7 @@ class Haproxies:
         served = united(process.units for process in alive)
         homeless = [
             units[name]
-            for name in differing(units, served)
+            for name in written_keys(served, units)
             if name not in shared and not (name in holders and holders[name].can_serve(units[name]))
         ]
         states = self.states()

@@ -34,9 +34,10 @@ from exporter.agent.runtime_api import (
 )
 from exporter.errors import ExporterError
 from exporter.haproxy.maps import HEADERS
-from exporter.haproxy.memo import differing, united
+from exporter.haproxy.memo import united
 from exporter.haproxy.placement import SPARES_MAP, Unit
 from exporter.haproxy.sections import ADMIN_SOCKET, BackendSection
+from exporter.model.published import written_keys
 
 _HANDOVER_SOCKET = "handover.sock"
 _BACKENDS_FILE = "backends.json"
@@ -85,7 +86,7 @@ class Haproxy:
 
     def lacking(self, backends: Mapping[str, BackendSection]) -> list[str]:
         """Those that it has not, or only with another text."""
-        unknown = differing(backends, self.contents.backends)
+        unknown = written_keys(self.contents.backends, backends)
         return [name for name in unknown if self._heads.get(name) != backends[name].head]
 
     def can_serve(self, unit: Unit) -> bool:
@@ -120,7 +121,7 @@ class Haproxy:
 
     def _note(self, contents: Contents) -> None:
         before, known = self.contents.backends, self.view.backends or {}
-        sections = ((name, contents.backends[name]) for name in differing(contents.backends, before))
+        sections = ((name, contents.backends[name]) for name in written_keys(before, contents.backends))
         changed = {name: KnownBackend(use.name, use.backend.service, use.restrictions) for name, use in sections}
         if not changed.items() <= known.items():
             known = {**known, **changed}

@@ -28,6 +28,7 @@ from exporter.haproxy.rendering import Circumstances, Rendered, Renderer
 from exporter.haproxy.sections import BackendSection
 from exporter.haproxy.table import Frontend, Socket
 from exporter.haproxy.templating import Overrides, read_templates
+from exporter.model.published import differing_keys
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +55,8 @@ class Installer:
         self._last_good = LastGood(renderer.reader, grace, settle, self._saved.choice)
         self._overrides = Overrides(self._saved.templates)
         self._tried_templates: dict[str, str] | None = None
-        self._texts: dict[bytes, str] = {}
+        self._entries: Mapping[str, KeyValue] = {}
+        self._texts: dict[str, str] = {}  # of those entries
         self._down: frozenset[tuple[str, str]] = frozenset()
         self.loader = _FileLoader(folder, runner, bool(self._options.interface), udp)
         keyring = keyring or Keyring()
@@ -129,11 +131,13 @@ class Installer:
             return
         self.rewind.see(reading, went_back, time.time())
         # The same text object for the same value lets every cache below compare by identity.
-        self._texts = {
-            entry.value: self._texts.get(entry.value) or entry.value.decode(errors="replace")
-            for entry in reading.entries.values()
-        }
-        self.install({key: self._texts[entry.value] for key, entry in reading.entries.items()})
+        for key in sorted(differing_keys(self._entries, reading.entries)):
+            if entry := reading.entries.get(key):
+                self._texts[key] = entry.value.decode(errors="replace")
+            else:
+                del self._texts[key]
+        self._entries = reading.entries
+        self.install(self._texts)
 
     def install(self, published: Mapping[str, str] | None) -> None:
         for _ in range(_MAX_ATTEMPTS):

@@ -13,7 +13,7 @@ from exporter.frozen import frozen
 from exporter.haproxy.memo import Memo
 from exporter.haproxy.reader import Nodes, Reader
 from exporter.model.codec import ROUTE_VERSION, RouteReading, UnreadableDocument, encode
-from exporter.model.published import as_retired, is_retired, json_object, with_drains
+from exporter.model.published import as_retired, differing_keys, is_retired, json_object, with_drains
 from exporter.model.route import Route, restriction
 
 # A cluster's keys vanish one at a time, in any order. A deletion waits for a pause, to see if the config goes too.
@@ -61,15 +61,39 @@ class LastGood:
         self.rejected: dict[tuple[str, str], str] = {}  # why HAProxy or a template refuses a key's value
         self._missed_at: dict[str, float] = {}
         self._grace_ends = dict(served.grace_ends)
+        self._chosen: Selection | None = None  # the last that was chosen from what Consul has
 
     def choose(self, published: Mapping[str, str] | None, now: float, outdated: Collection[str] = ()) -> Selection:
         """`published` is None until Consul answers. Its `outdated` keys are older than what is served."""
-        current = self._known.next_round(with_drains(self._reader.kv_prefix, published or {}))
-        served = self._known.of_all(self.served.values)
-        if not current:
+        values = with_drains(self._reader.kv_prefix, published or {})
+        if not outdated and (chosen := self._with_sound_routes(values)):
+            self._chosen = chosen
+        elif current := self._known.next_round(values):
+            self._chosen = self._weigh_all(current, now, outdated)
+        else:
             return self._without_consul(is_empty=published is not None)
+        return self._chosen
 
-        current, served = self._without_retired(current, served)
+    def _with_sound_routes(self, published: Mapping[str, str]) -> Selection | None:
+        """The usual change, without weighing the other keys: all was well, and only routes have been written."""
+        served = self.served.values
+        if self.rejected or not served or self.served is not self._chosen or self.served != Selection(served):
+            return None
+        self._known.forget_unused()
+        written = {}
+        for key in sorted(differing_keys(served, published)):
+            if key not in published:
+                return None
+            if known := self._known.of(key, published[key]):
+                needs = [self._known.of(need, served[need]) if need in served else None for need in known.needs]
+                if not known.route or not all(need and not need.retired for need in needs):
+                    return None
+                written[key] = known.value
+        self._missed_at = {}
+        return Selection(served | written)
+
+    def _weigh_all(self, current: _Known, now: float, outdated: Collection[str]) -> Selection:
+        current, served = self._without_retired(current, self._known.of_all(self.served.values))
         gone = set(self.served.held) - set(self.served.newer)
         newer = {key: served[key] for key in outdated if key in served and key not in gone}
         for key in outdated:
@@ -214,10 +238,13 @@ class _KnownValues:
         self._others = Memo()
 
     def next_round(self, published: Mapping[str, str]) -> dict[str, _KnownValue]:
-        """Forgets the values that the last round did not ask for. Within a round, equal values give one object."""
-        self._others.next_round()
+        """Within a round, equal values give one object."""
+        self.forget_unused()
         self._published = self.of_all(published)
         return dict(self._published)
+
+    def forget_unused(self) -> None:
+        self._others.next_round()
 
     def of_all(self, values: Mapping[str, str]) -> dict[str, _KnownValue]:
         """Leaves out the keys that are no part of the balancer's model."""

@@ -9,10 +9,10 @@ from itertools import count, filterfalse
 from exporter.agent.certificates import CERTIFICATE_LIST, ListedCertificate
 from exporter.agent.runtime_api import MOVED, AdminSession, Command, ServerStates
 from exporter.frozen import frozen
-from exporter.haproxy.memo import differing
 from exporter.haproxy.placement import Maps, NeedsReload
 from exporter.haproxy.rendering import Rendered
 from exporter.haproxy.sections import BackendSection
+from exporter.model.published import written_keys
 
 # A removed server is only put into maintenance at first, so that its requests can finish.
 _RETIRING_SECONDS = 5
@@ -57,7 +57,7 @@ class Patcher:
     def commands(self, old: Contents, new: Contents, states: ServerStates) -> list[Command]:
         """Everything new is in place before anything old goes, so no request finds a gap."""
         was, now = old.backends, new.backends
-        changed = {name: now[name] for name in differing(now, was)}
+        changed = {name: now[name] for name in written_keys(was, now)}
         maps = [(name, old.maps[name], entries) for name, entries in new.maps.items() if entries != old.maps[name]]
         return [
             *(command for name, use in changed.items() for command in self._put(name, was.get(name), use, states)),
@@ -146,7 +146,7 @@ def _set_weight(server: str, old: str, new: str) -> Iterator[Command]:
 
 
 def _put_entries(file: str, old: Mapping[str, str], new: Mapping[str, str]) -> Iterator[Command]:
-    return (Command(("set" if key in old else "add", "map", file, key, new[key])) for key in differing(new, old))
+    return (Command(("set" if key in old else "add", "map", file, key, new[key])) for key in written_keys(old, new))
 
 
 def _remove_entries(file: str, old: Mapping[str, str], new: Mapping[str, str]) -> Iterator[Command]:

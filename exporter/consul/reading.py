@@ -8,10 +8,11 @@ import logging
 import re
 import threading
 import time
+from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import groupby
+from operator import attrgetter, itemgetter
 from typing import Generic, TypeVar
 
 from exporter.consul.client import (
@@ -76,23 +77,25 @@ def reread(
 def _reread(
     client: ConsulClient, known: Mapping[str, KeyValue], since: int, names: Sequence[str], index: int
 ) -> KeyListing | None:
+    new = set(names).difference(known)
+
     def visit(branch: _Branch) -> list[KeyValue] | list[_Branch] | None:
         if branch.is_single:
             stored = client.get(branch.prefix)
             return [stored] if stored and stored.modify_index <= index else None
-        if all(name in known for name in branch.names):
-            entries = [known[name] for name in branch.names]
+        if new.isdisjoint(branch.names):
+            last_write = max(map(attrgetter("modify_index"), map(known.__getitem__, branch.names)))
             # An index below that of a known key means that Consul was restored.
-            if max(stored.modify_index for stored in entries) <= client.index_of(branch.prefix) <= since:
-                return entries
+            if last_write <= client.index_of(branch.prefix) <= since:
+                return []
         if len(branch.names) > 1 and not is_quick_to_list(branch.names, known):
             return list(_split(branch.names))
         listing = client.list(branch.prefix, checked=False)
-        is_same_moment = listing.index <= index and len(listing.entries) == len(branch.names)
+        is_same_moment = listing.index <= index and {stored.key for stored in listing.entries} == set(branch.names)
         return listing.entries if is_same_moment else None
 
-    entries: list[KeyValue] = []
-    level, requests = list(_split(sorted(names))), 0
+    entries, names = dict(known), sorted(names)
+    level, requests = list(_split(names)), 0
     with ThreadPoolExecutor(CONNECTIONS) as pool:
         while level:
             if (requests := requests + len(level)) > MOST_REQUESTS:
@@ -102,15 +105,18 @@ def _reread(
                 if result is None:
                     return None
                 level += [part for part in result if isinstance(part, _Branch)]
-                entries += [part for part in result if isinstance(part, KeyValue)]
-    return KeyListing(sorted(entries, key=lambda stored: stored.key), index)
+                entries |= {part.key: part for part in result if isinstance(part, KeyValue)}
+    return KeyListing(list(map(entries.__getitem__, names)), index)
 
 
 def _split(names: Sequence[str]) -> Iterator[_Branch]:
-    first, last = min(names), max(names)
+    first, last = names[0], names[-1]
     shared = first[: next((at for at, (one, other) in enumerate(zip(first, last, strict=False)) if one != other), None)]
-    for prefix, group in groupby(names, lambda name: name[: len(shared) + 1]):
-        yield _Branch(prefix, list(group), is_single=prefix == shared)
+    head, start = itemgetter(slice(len(shared) + 1)), 0
+    while start < len(names):
+        end = bisect_right(names, prefix := head(names[start]), start, key=head)
+        yield _Branch(prefix, names[start:end], is_single=prefix == shared)
+        start = end
 
 
 log = logging.getLogger(__name__)
@@ -235,7 +241,8 @@ def _renewed(before: Reading[T] | None, new: Mapping[str, T]) -> tuple[dict[str,
     """The new entries, with the old object for each that is equal, and the names of those that differ."""
     old = before.entries if before else {}
     changed = differing_keys(old, new)
-    return {name: entry if name in changed else old[name] for name, entry in new.items()}, changed
+    newest = {**old, **{name: new[name] for name in changed if name in new}}
+    return dict(zip(new, map(newest.__getitem__, new), strict=True)), changed
 
 
 def _index_to_pass(before: Reading[T] | None, wait: float) -> int:

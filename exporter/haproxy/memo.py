@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial, wraps
-from itertools import compress
-from operator import ne
 from typing import Any, TypeVar, cast
 from weakref import ref
 
@@ -48,8 +46,3 @@ def united(mappings: Iterable[Mapping[K, T]]) -> dict[K, T]:
     for mapping in mappings:
         union.update(mapping)
     return union
-
-
-def differing(new: Mapping[K, T], old: Mapping[K, T]) -> list[K]:
-    """The keys under which `old` has nothing, or another value. No Python runs for an entry."""
-    return list(compress(new, map(ne, new.values(), map(old.get, new))))

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 
 from exporter.frozen import frozen
-from exporter.haproxy.memo import differing
 from exporter.model.codec import RouteReading, UnreadableDocument, decode, read_route
 from exporter.model.keys import BalancerKey, balancer_prefix, config_key, group_key, parse_key
 from exporter.model.pools import Ring
+from exporter.model.published import differing_keys
 from exporter.model.route import BalancerConfig, Certificate, Group, Route
 
 _WORD = r"[A-Za-z0-9][-A-Za-z0-9_.]*"
@@ -107,7 +107,7 @@ class Reader:
     def read(self, values: Mapping[str, str]) -> Documents:
         """Looks again only at the keys that differ from the last call's, and at the routes that depend on them."""
         old, self._values = self._values, dict(values)
-        changed = {*differing(values, old), *(old.keys() - values.keys())}
+        changed = set(differing_keys(old, values))
         changed.update(*(self._users.pop(key, ()) for key in changed))
         places = {key: place for key in changed if (place := self.place(key))}
         routes = {key for key, place in places.items() if place.part == "routes"}

@@ -3,6 +3,8 @@
 import json
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import field
+from itertools import compress
+from operator import is_not
 from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
@@ -123,10 +125,17 @@ class Change:
     after: str | None
 
 
+def written_keys(before: Mapping[str, object], after: Mapping[str, object]) -> list[str]:
+    """Those that were added or changed, in order. No Python runs for a value that is the same object as before."""
+    replaced = compress(after, map(is_not, after.values(), map(before.get, after)))
+    return [key for key in replaced if before.get(key) != after[key]]
+
+
 def differing_keys(before: Mapping[str, object], after: Mapping[str, object]) -> frozenset[str]:
-    """Those that were added, changed or removed. Most values are the same object as before, which is quick to tell."""
-    written = (key for key, value in after.items() if (was := before.get(key)) is not value and was != value)
-    return frozenset([*written, *(before.keys() - after.keys())])
+    """Those that were added, changed or removed."""
+    written = written_keys(before, after)
+    has_lost_some = len(before) + sum(key not in before for key in written) != len(after)
+    return frozenset([*written, *(before.keys() - after.keys() if has_lost_some else ())])
 
 
 def changes(before: Mapping[str, Entry], after: Mapping[str, Entry]) -> Iterator[Change]:

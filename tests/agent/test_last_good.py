@@ -1,12 +1,14 @@
 """What the agent serves while Consul shows a change half made. The clock is an argument."""
 
 import itertools
+import random
+from dataclasses import replace
 
 import pytest
 
 from exporter.agent.last_good import LastGood, Selection
 from exporter.haproxy.reader import Reader
-from exporter.model.published import standings
+from exporter.model.published import as_retired, standings
 from tests.builders import PREFIX, endpoint_slice, ingress, service
 from tests.rig.balancer import ROOT, group, route, route_key
 
@@ -192,3 +194,26 @@ def test_what_a_restore_took_back_is_kept_but_yields_to_new_writes(rig, see):
     assert WEB in see(restored | route("other", 30001), 501, outdated).refused
     see(restored, 600)
     assert see(restored, 603).values == restored
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_shortcut_for_written_routes_chooses_as_weighing_every_key_does(rig, seed):
+    everything = rig.cluster("a") | rig.cluster("b")
+    forms = {key: [value] for key, value in everything.items()}
+    forms[f"{ROOT}b/config"].append(as_retired(everything[f"{ROOT}b/config"]))
+    forms[f"{ROOT}b/drain"] = ["{}"]
+    for cluster, name, port in itertools.product("ab", ["web", "api", "shop"], [1, 2]):
+        for key, value in route(name, port, cluster=cluster).items():
+            forms.setdefault(key, []).append(value)
+    quick, thorough = (LastGood(Reader(PREFIX, "edge"), grace=8, settle=3, served=Selection()) for _ in range(2))
+    draw = random.Random(seed)
+    for now in range(1, 300):
+        key, fate = draw.choice(sorted(forms)), draw.random()
+        everything = without(everything, key) | ({key: draw.choice(forms[key])} if fate > 0.1 else {})
+        everything |= {key: "junk"} if fate > 0.98 else {}
+        quick.served = quick.choose(everything, now)
+        # The shortcut is taken only from the very object that was last chosen.
+        thorough.served = replace(thorough.choose(everything, now))
+        assert replace(quick.served, notes=sorted(quick.served.notes)) == replace(
+            thorough.served, notes=sorted(thorough.served.notes)
+        )
