@@ -34,6 +34,8 @@ def test_a_deleted_route_goes_after_a_short_pause(rig, see):
     see(rig.cluster() | route("web", 1), 1)
     assert see(rig.cluster(), 10).review_at == 13
     assert see(rig.cluster(), 13).values == rig.cluster()
+    see(rig.cluster() | route("web", 1), 14)
+    assert see(rig.cluster(), 20).review_at == 23
 
 
 def test_a_stream_of_deletions_cannot_hold_a_route_for_ever(rig, see):
@@ -196,6 +198,15 @@ def test_what_a_restore_took_back_is_kept_but_yields_to_new_writes(rig, see):
     assert see(restored, 603).values == restored
 
 
+def test_a_route_that_is_written_after_its_cluster_retired_is_not_served(rig, see):
+    config = f"{ROOT}b/config"
+    values = rig.cluster("a") | {config: as_retired(rig.cluster("b")[config])}
+    see(values, 1)
+    to_pods = route("web", None, "b", backend={"group": None, "pods": True})
+    assert see(values | to_pods, 2).values == values
+    assert see(rig.cluster("a") | rig.cluster("b") | to_pods, 3).values.items() >= to_pods.items()
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_the_shortcut_for_written_routes_chooses_as_weighing_every_key_does(rig, seed):
     everything = rig.cluster("a") | rig.cluster("b")
@@ -209,8 +220,8 @@ def test_the_shortcut_for_written_routes_chooses_as_weighing_every_key_does(rig,
     draw = random.Random(seed)
     for now in range(1, 300):
         key, fate = draw.choice(sorted(forms)), draw.random()
-        everything = without(everything, key) | ({key: draw.choice(forms[key])} if fate > 0.1 else {})
-        everything |= {key: "junk"} if fate > 0.98 else {}
+        everything = without(everything, key) | ({key: draw.choice(forms[key])} if fate > 0.04 else {})
+        everything |= {key: "junk"} if fate > 0.99 else {}
         quick.served = quick.choose(everything, now)
         # The shortcut is taken only from the very object that was last chosen.
         thorough.served = replace(thorough.choose(everything, now))
