@@ -10,7 +10,7 @@ from pathlib import Path
 
 from exporter.agent.bird import Bird, bird_config, family_of
 from exporter.agent.health import LiveBgp, LiveSession
-from exporter.agent.host_network import LocalRoutes, PeerPath, holding_back_connections, path_to
+from exporter.agent.host import LocalRoutes, PeerPath, holding_back_connections, path_to
 from exporter.agent.programs import find_program
 from exporter.agent.runtime_api import AdminSession, Command, CommandRefused, open_session
 from exporter.errors import ExporterError

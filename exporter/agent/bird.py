@@ -16,7 +16,7 @@ from pathlib import Path
 
 from exporter.agent import bird_guard
 from exporter.agent.health import LiveSession
-from exporter.agent.host_network import LocalRoutes, PeerPath
+from exporter.agent.host import LocalRoutes, PeerPath
 from exporter.agent.programs import Program, find_program
 from exporter.agent.runtime_api import short_path
 from exporter.errors import ExporterError

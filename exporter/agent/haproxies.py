@@ -16,8 +16,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from exporter.agent.haproxy_process import Haproxy, link_admin_socket, start_haproxy
-from exporter.agent.listeners import listeners_of
+from exporter.agent.haproxy_process import Haproxy, link_admin_socket, listeners_of, start_haproxy
 from exporter.agent.patching import Configuration, Contents
 from exporter.agent.runtime_api import (
     BACKENDS,

@@ -29,7 +29,7 @@ from exporter.agent.runtime_api import (
 from exporter.agent.slots import Load
 from exporter.agent.tls import TlsChoice
 from exporter.frozen import frozen
-from exporter.haproxy.gateway_tls import server_words
+from exporter.haproxy.certificates import server_words
 from exporter.haproxy.reader import ClusterRoute
 from exporter.haproxy.rendering import Rendered
 from exporter.haproxy.sections import BackendSection

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from exporter.agent.certificates import CERTIFICATE_LIST, Keyring
 from exporter.agent.generations import Folder, Saved
-from exporter.agent.host_ports import HostPorts, unbindable
+from exporter.agent.host import HostPorts, unbindable
 from exporter.agent.last_good import LastGood, Rewind, Selection
 from exporter.agent.logins import KnownChecks
 from exporter.agent.nginx import UdpProxy

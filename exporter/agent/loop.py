@@ -18,7 +18,7 @@ from exporter.agent.bgp import Announcer, BgpOptions, check_bgp, servable_addres
 from exporter.agent.certificates import Keyring, check_secrets_folder
 from exporter.agent.generations import Folder, default_folder
 from exporter.agent.haproxies import MAX_OLD_PROCESSES
-from exporter.agent.host_ports import is_own_address
+from exporter.agent.host import is_own_address
 from exporter.agent.inspection import AgentReport, RouteCounters
 from exporter.agent.installer import Installer
 from exporter.agent.last_good import SETTLE_SECONDS

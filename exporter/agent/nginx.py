@@ -25,7 +25,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from exporter.agent.host_ports import bind_udp, why_unbindable
+from exporter.agent.host import bind_udp, why_unbindable
 from exporter.agent.programs import PIPE_BYTES, Adopted, Program, find_program, lasting_pipe, printable
 from exporter.errors import ExporterError
 from exporter.frozen import frozen

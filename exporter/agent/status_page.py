@@ -8,9 +8,8 @@ from typing import Literal, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from exporter.agent.health import LiveCertificate, LiveHealth, LiveSession
-from exporter.agent.traffic import Traffic, percent, redirects
-from exporter.haproxy.gateway_tls import certificate_warning
+from exporter.agent.health import LiveCertificate, LiveHealth, LiveSession, Traffic, percent, redirects
+from exporter.haproxy.certificates import certificate_warning
 from exporter.haproxy.gateways import GatewayFrontend, gateways_among
 from exporter.haproxy.lookup import ServedBackend, ServedRule, served_rule
 from exporter.haproxy.rendering import Rendered

@@ -26,8 +26,7 @@ from exporter.agent.certificates import (
 )
 from exporter.agent.health import LiveCertificate
 from exporter.frozen import frozen
-from exporter.haproxy.certificates import Certificates
-from exporter.haproxy.gateway_tls import KeyFiles
+from exporter.haproxy.certificates import Certificates, KeyFiles
 from exporter.haproxy.logins import authority_file
 from exporter.haproxy.reader import ClusterRoute
 from exporter.haproxy.rendering import Rendered

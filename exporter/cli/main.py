@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from exporter.cli import draining, project, reading, running
+from exporter.cli import project, reading, running
 from exporter.errors import ExporterError
 from exporter.garbage import HARDLY_EVER, collect_as_usual, collect_less
 from exporter.model.findings import plain
@@ -27,8 +27,8 @@ for command in (
     reading.render,
     running.sync,
     running.watch,
-    draining.drain,
-    draining.undrain,
+    running.drain,
+    running.undrain,
     running.prune,
     project.init,
     project.upgrade,

@@ -12,10 +12,9 @@ from exporter.consul.transactions import Outdated, Write, commit
 from exporter.controller.caches import ApiSource, FileSource
 from exporter.controller.config_edits import ConfigEdits
 from exporter.controller.engine import Engine, StackLocked, read_state
-from exporter.controller.follow_up import CachesBehind, FollowUp
 from exporter.controller.leader import Leadership
 from exporter.controller.metrics import Reporter, WatchMetrics
-from exporter.controller.publisher import Publisher, approval_key
+from exporter.controller.publisher import CachesBehind, FollowUp, Publisher, approval_key
 from exporter.controller.reconcile import Outcome, Reconciler, Survey, compare, guard_texts
 from exporter.controller.refusals import BuildRefused
 from exporter.controller.work import observe

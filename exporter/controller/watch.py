@@ -19,11 +19,10 @@ from exporter.controller import update  # noqa: F401  Loaded now, so that the fi
 from exporter.controller.caches import ApiSource, FileSource
 from exporter.controller.config_edits import ConfigEdits
 from exporter.controller.engine import StackChoice, StackLocked, find_pulumi
-from exporter.controller.follow_up import FollowUp
 from exporter.controller.leader import Leadership
 from exporter.controller.metrics import Health, HealthServer, WatchMetrics
 from exporter.controller.passes import Passes
-from exporter.controller.publisher import Publisher, approval_key, publish_on_every_change
+from exporter.controller.publisher import FollowUp, Publisher, approval_key, publish_on_every_change
 from exporter.controller.write_through import ConsulMirror, KeyWriter
 from exporter.errors import ExporterError
 from exporter.frozen import frozen

@@ -10,8 +10,8 @@ from exporter.frozen import frozen
 from exporter.haproxy.backends import ClusterPart, Server, servers_for
 from exporter.haproxy.gateways import GatewayFrontend
 from exporter.haproxy.merge import Merger
-from exporter.haproxy.ordered_paths import ordered_rule
 from exporter.haproxy.reader import ClusterRoute, Reader
+from exporter.haproxy.rule_lists import ordered_rule
 from exporter.haproxy.shares import answer_of, rule_value
 from exporter.haproxy.table import Frontend, Merged, MergedRule, Socket
 from exporter.model.claims import socket_text

@@ -6,10 +6,9 @@ a request is the same however many hosts, paths and clusters there are.
 
 from collections.abc import Iterable, Mapping
 
-from exporter.haproxy.gateway_maps import GATEWAY_MAPS, gateway_entries
 from exporter.haproxy.gateways import GatewayFrontend
 from exporter.haproxy.memo import once_for_each
-from exporter.haproxy.ordered_paths import ordered_entries
+from exporter.haproxy.rule_lists import GATEWAY_MAPS, gateway_entries, ordered_entries
 from exporter.haproxy.shares import Entry, answer_of, choice_entries, rule_value
 from exporter.haproxy.table import Frontend, MergedRule
 from exporter.model.match import start_of, wildcard_of

@@ -9,9 +9,8 @@ from pathlib import Path
 
 from exporter.errors import ExporterError
 from exporter.frozen import frozen
-from exporter.haproxy.certificates import Certificates, find_certificates
+from exporter.haproxy.certificates import Certificates, find_certificates, sealed_in, without_certificates
 from exporter.haproxy.filters import filter_lines
-from exporter.haproxy.gateway_tls import sealed_in, without_certificates
 from exporter.haproxy.gateways import GatewayFrontend
 from exporter.haproxy.logins import LoginNeeds, login_frontend, needs_of
 from exporter.haproxy.maps import only_backend

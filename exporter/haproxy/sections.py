@@ -8,15 +8,14 @@ from typing import Any, NamedTuple
 
 from exporter.frozen import frozen
 from exporter.haproxy.backends import ClusterPart, Proxies, Ranges, Server, digest, is_hashed, servers_for, stable_ids
-from exporter.haproxy.certificates import Certificates
-from exporter.haproxy.gateway_tls import KeyFiles, bind_words, name_patterns, server_words
+from exporter.haproxy.certificates import Certificates, KeyFiles, bind_words, name_patterns, server_words
+from exporter.haproxy.filters import log_format
 from exporter.haproxy.gateways import GatewayFrontend
 from exporter.haproxy.logins import LoginFrontend, limits_in
 from exporter.haproxy.maps import HEADERS, map_text, maps_of, only_backend
 from exporter.haproxy.memo import once_for_each, united
-from exporter.haproxy.ordered_paths import needs_lua
 from exporter.haproxy.reader import ClusterRoute
-from exporter.haproxy.rewriting import log_format
+from exporter.haproxy.rule_lists import needs_lua
 from exporter.haproxy.slots import StickyCounters, maxconn_and_limits
 from exporter.haproxy.table import Frontend
 from exporter.haproxy.templating import Block, BlockFailed, Overrides, render_template, template_text

@@ -6,9 +6,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from exporter.haproxy.backends import ClusterPart, Handling, ranges_of
-from exporter.haproxy.filters import backend_filters, can_apply
+from exporter.haproxy.filters import KeepOut, backend_filters, can_apply, patterns_within, rewritten_start
 from exporter.haproxy.reader import ClusterRoute
-from exporter.haproxy.rewriting import KeepOut, patterns_within, rewritten_start
 from exporter.haproxy.table import MergedRule, Socket, frontend_name
 from exporter.model.features import (
     ClientCertificate,

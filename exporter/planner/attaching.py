@@ -24,9 +24,8 @@ from exporter.planner.leases import Quotas
 from exporter.planner.result import ServedRoute, Verdict
 from exporter.sources.backends import BackendMaker
 from exporter.sources.base import Draft, refusal_of_namespace
-from exporter.sources.gateway.attachment import Attachment, attachments_of, parent_of
-from exporter.sources.gateway.closures import closure_of, report_annotations
 from exporter.sources.gateway.gateways import (
+    gateway_service,
     gateway_status,
     keyring_of,
     opening_route,
@@ -34,10 +33,9 @@ from exporter.sources.gateway.gateways import (
     set_refusal,
     set_status,
 )
-from exporter.sources.gateway.infrastructure import gateway_service
 from exporter.sources.gateway.listeners import Judged, Parent, judge_listeners
-from exporter.sources.gateway.references import choice_for, unknown_field
-from exporter.sources.gateway.routes import route_draft, route_status
+from exporter.sources.gateway.references import choice_for, closure_of, report_annotations, unknown_field
+from exporter.sources.gateway.routes import Attachment, attachments_of, parent_of, route_draft, route_status
 
 
 @dataclass

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import get_args
 from urllib.parse import urlsplit
 
-from exporter.agent.traffic import percent, redirects
+from exporter.agent.health import percent, redirects
 from exporter.errors import ExporterError
 from exporter.frozen import frozen
 from exporter.haproxy.backends import Ranges

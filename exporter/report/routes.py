@@ -4,8 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from exporter.agent.health import LiveCertificate, LiveHealth
-from exporter.agent.traffic import Traffic, percent
+from exporter.agent.health import LiveCertificate, LiveHealth, Traffic, percent
 from exporter.frozen import frozen
 from exporter.haproxy.lookup import ServedBackend, ServedRule, merged_routes, served_rules
 from exporter.haproxy.reader import Reader

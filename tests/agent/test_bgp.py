@@ -14,7 +14,7 @@ import pytest
 
 from exporter.agent.bgp import bgp_options, check_bgp, read_password
 from exporter.agent.bird import bird_config
-from exporter.agent.host_network import PeerPath, holding_back_connections, path_to
+from exporter.agent.host import PeerPath, holding_back_connections, path_to
 from exporter.agent.runtime_api import serving_pid
 from exporter.errors import ExporterError
 from tests.agent.routes import metric, never_failing

@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from exporter.agent.host_ports import FORGET_SECONDS, HostPorts, unbindable
+from exporter.agent.host import FORGET_SECONDS, HostPorts, unbindable
 from exporter.haproxy.rendering import render_balancer
 from tests.builders import PREFIX
 from tests.rig.balancer import NODE, route, tcp, udp

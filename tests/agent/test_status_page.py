@@ -6,9 +6,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from exporter.agent.health import LiveBackend, LiveCertificate, LiveHealth, LiveRoute, LiveServer, fetch_health
+from exporter.agent.health import LiveBackend, LiveCertificate, LiveHealth, LiveRoute, LiveServer, fetch_health, percent
 from exporter.agent.status_page import status_page
-from exporter.agent.traffic import percent
 from exporter.haproxy.rendering import RenderOptions, render_balancer
 from exporter.model.features import Redirect
 from exporter.model.route import HealthCheck, WeightedBackend

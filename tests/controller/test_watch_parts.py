@@ -15,9 +15,9 @@ from exporter.consul.client import ConsulClient, ConsulConnection
 from exporter.controller import launcher, presence
 from exporter.controller.caches import ApiSource
 from exporter.controller.engine import Lock
-from exporter.controller.follow_up import deletions_due
 from exporter.controller.informer import Store
 from exporter.controller.leader import EngineRun, Handover, parse_record
+from exporter.controller.publisher import deletions_due
 from exporter.controller.watch import Batch
 from exporter.controller.write_through import ConsulMirror, KeyWriter
 from exporter.http_clients import Backoff

@@ -1,6 +1,5 @@
 """Judges the listeners of a Gateway and of its ListenerSets: their values, their conflicts and their TLS."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -14,9 +13,8 @@ from exporter.model.gateway_specs import GROUP, ListenerSpec
 from exporter.model.objects import Gateway, ListenerSet, Snapshot
 from exporter.model.route import ClientCheck, GatewayListener, Listener, Protocol
 from exporter.model.settings import Balancer
-from exporter.model.values import HOST_PATTERN, MAX_WILDCARD_LABELS
 from exporter.sources.base import reserved_ports
-from exporter.sources.gateway.references import Keyring, Lookup, admits, ca_bundle
+from exporter.sources.gateway.references import Keyring, Lookup, admits, ca_bundle, is_hostname
 
 Parent = Gateway | ListenerSet
 
@@ -49,11 +47,6 @@ def is_listener_of(spec: ListenerSpec, listener: Listener) -> bool:
     ours = (spec.port, PROTOCOLS.get(spec.protocol), hostname_of(spec), stream_of(spec))
     gateway = listener.gateway
     return gateway is not None and ours == (listener.port, listener.protocol, gateway.hostname, gateway.stream)
-
-
-def is_hostname(text: str) -> bool:
-    is_too_deep = text.startswith("*") and text.count(".") > MAX_WILDCARD_LABELS
-    return len(text) <= 253 and bool(re.fullmatch(HOST_PATTERN, text)) and not is_too_deep
 
 
 def takes_set(gateway: Gateway, listener_set: ListenerSet, snapshot: Snapshot) -> bool:

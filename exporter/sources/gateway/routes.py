@@ -7,13 +7,15 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from exporter.frozen import frozen
 from exporter.model.codec import first_problem
 from exporter.model.conditions import Condition, Fault, GatewayStatus, stamped, unless
 from exporter.model.features import AnyFilter, UrlChange
 from exporter.model.findings import Broken, Findings, NoListener, quoted
-from exporter.model.gateway_specs import CONTROLLER, ParentRef, RuleSpec, ServiceRef
+from exporter.model.gateway_specs import CONTROLLER, GROUP, ListenerSpec, ParentRef, RuleSpec, ServiceRef
 from exporter.model.kinds import KINDS
-from exporter.model.objects import Gateway, GatewayRoute, Service, ServicePort, Snapshot
+from exporter.model.match import gateway_names_for
+from exporter.model.objects import Gateway, GatewayRoute, ListenerSet, Service, ServicePort, Snapshot
 from exporter.model.route import (
     VERSION,
     Backend,
@@ -28,23 +30,116 @@ from exporter.model.route import (
 )
 from exporter.model.settings import Balancer, Settings
 from exporter.sources.backends import APP_PROTOCOL, BackendMaker, WouldGoStale
-from exporter.sources.base import Choice, Draft
-from exporter.sources.gateway.attachment import (
-    Attachment,
-    Hosts,
-    attachments_of,
-    is_allowed,
-    is_gateway_ref,
-    names_listener,
-    parent_of,
-)
-from exporter.sources.gateway.backends import policy_for, resolve, verification_of
-from exporter.sources.gateway.closures import closure_of, report_annotations
+from exporter.sources.base import Choice, Draft, refusal_of_namespace
 from exporter.sources.gateway.gateways import JoiningSource, client_certificate, keyring_of
-from exporter.sources.gateway.listeners import Parent, is_hostname, is_listener_of, takes_set
-from exporter.sources.gateway.references import refusal_of, unknown_field
+from exporter.sources.gateway.listeners import (
+    Parent,
+    hostname_of,
+    is_listener_of,
+    supported_kinds,
+    takes_set,
+)
+from exporter.sources.gateway.references import (
+    admits,
+    choice_for,
+    closure_of,
+    is_hostname,
+    policy_for,
+    refusal_of,
+    report_annotations,
+    resolve,
+    unknown_field,
+    verification_of,
+)
 from exporter.sources.gateway.rules import filters_of, left_out_of, matches_of, timing_of
 from exporter.sources.restrictions import backend_access
+
+# Which listeners each of a route's parentRefs gives it, and with which hostnames.
+
+Hosts = tuple[str | None, ...]  # None is the listener's own hostname
+
+
+@frozen
+class Attachment:
+    ref: ParentRef
+    parent: Parent
+    gateway: Gateway
+    balancer: str
+    listeners: tuple[tuple[ListenerSpec, Hosts], ...] = ()
+    refusal: Fault | None = None
+
+
+def is_gateway_ref(ref: ParentRef) -> bool:
+    return ref.names("Gateway", GROUP) or ref.names("ListenerSet", GROUP)
+
+
+def parent_of(ref: ParentRef, route: GatewayRoute, snapshot: Snapshot) -> tuple[Parent | None, Gateway | None]:
+    """The object that it names, and the Gateway which that is or belongs to."""
+    name = ref.ref_from(route.namespace)
+    if ref.names("ListenerSet", GROUP) and (listener_set := snapshot.listener_sets.get(name)):
+        return listener_set, snapshot.gateways.get(listener_set.gateway)
+    gateway = snapshot.gateways.get(name) if ref.names("Gateway", GROUP) else None
+    return gateway, gateway
+
+
+def attachments_of(route: GatewayRoute, settings: Settings, snapshot: Snapshot) -> list[Attachment]:
+    """One for each parent that this stack serves."""
+    attachments = []
+    for ref in dict.fromkeys(route.spec.parent_refs):
+        parent, gateway = parent_of(ref, route, snapshot)
+        if not (parent and gateway and (balancer := choice_for(gateway, settings, snapshot).balancer)):
+            continue
+        outcome: list[tuple[ListenerSpec, Hosts]] | Fault
+        if refusal := refusal_of_namespace(route.namespace, balancer, settings):
+            outcome = Fault("NotAllowedByListeners", refusal)
+        elif isinstance(parent, ListenerSet) and not takes_set(gateway, parent, snapshot):
+            outcome = Fault("NotAllowedByListeners", f"{gateway.owner} does not take that ListenerSet")
+        else:
+            outcome = _listeners_for(route, ref, parent, snapshot)
+        if isinstance(outcome, Fault):
+            attachments.append(Attachment(ref, parent, gateway, balancer, refusal=outcome))
+        else:
+            attachments.append(Attachment(ref, parent, gateway, balancer, tuple(outcome)))
+    return attachments
+
+
+def is_allowed(route: GatewayRoute, spec: ListenerSpec, parent: Parent, snapshot: Snapshot) -> bool:
+    namespaces = spec.allowed_routes.namespaces if spec.allowed_routes else None
+    return route.kind in supported_kinds(spec) and admits(namespaces, "Same", parent, route.namespace, snapshot)
+
+
+def names_listener(ref: ParentRef, spec: ListenerSpec) -> bool:
+    return ref.section_name in (None, spec.name) and ref.port in (None, spec.port)
+
+
+def _listeners_for(
+    route: GatewayRoute, ref: ParentRef, parent: Parent, snapshot: Snapshot
+) -> list[tuple[ListenerSpec, Hosts]] | Fault:
+    specs = parent.spec.listeners
+    named = [spec for spec in specs if names_listener(ref, spec)]
+    if not named:
+        return Fault("NoMatchingParent", "it has no listener of that sectionName and port; correct the parentRef")
+    allowed = [spec for spec in named if is_allowed(route, spec, parent, snapshot)]
+    if not allowed:
+        problem = f"no listener takes the kind {route.kind} from the namespace {route.namespace}"
+        return Fault("NotAllowedByListeners", f"{problem}; see their protocols and allowedRoutes")
+    matching = [(spec, hosts) for spec in allowed if (hosts := _common(route.spec.hostnames, hostname_of(spec)))]
+    return matching or Fault("NoMatchingListenerHostname", "no listener has one of its hostnames; correct them")
+
+
+def _common(hostnames: Sequence[str], listener: str | None) -> Hosts:
+    if not hostnames:
+        return (None,)
+    broader = gateway_names_for(listener)
+    hosts = (
+        listener if host in broader else host
+        for host in hostnames
+        if host in broader or listener in gateway_names_for(host)
+    )
+    return tuple(dict.fromkeys(hosts))
+
+
+# The routes themselves.
 
 MAX_RULES = 10_000  # of one route, over all its listeners and hostnames: more than fit in one Consul value
 _MOST_WEIGHT = 1_000_000

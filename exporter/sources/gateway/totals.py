@@ -15,8 +15,7 @@ from exporter.model.gateway_specs import CONTROLLER, GROUP
 from exporter.model.objects import BackendTlsPolicy, GatewayClass, Snapshot
 from exporter.model.settings import Balancer, Settings
 from exporter.sources.base import by_class
-from exporter.sources.gateway.backends import policy_at, targets_in, verification_of
-from exporter.sources.gateway.references import choice_for
+from exporter.sources.gateway.references import choice_for, policy_at, targets_in, verification_of
 
 _MOST_ANCESTORS = 16
 _OF_GATEWAYS = """
