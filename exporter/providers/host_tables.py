@@ -28,20 +28,27 @@ _SLASHES = ("%2F", "%2f", "%5C", "%5c")
 _AFTER_A_SEGMENT = (";", *_SLASHES)
 _BEFORE_A_SEGMENT = ("/", *_AFTER_A_SEGMENT, "%2E", "%2e", *(f".{ending}" for ending in ("/", *_AFTER_A_SEGMENT)))
 _LONGEST_START = 64  # or else a path would cost the square of its length
+_MOST_CASES = 8  # so /Adm is refused for the sake of /admin, and /About is not
 
 
 def detours(rule: Rule) -> Iterator[str]:
     """How each spelling of the rule's paths starts that departs from it: //, /%61, /a%64 ... /admin; for /admin."""
-    start = ""
+    starts = [""]  # the first is as it is written, and any others are in another letter case
     for token in re.findall("%[0-9A-F]{2}|.", normal_path(rule.path)):
-        if len(start) >= _LONGEST_START:
-            yield start
+        if len(starts[0]) >= _LONGEST_START:
+            yield from starts
             return
-        if start:
-            yield from (start + other for other in _in_place_of(token))
-        start += token
+        cases = [token, token.swapcase()] if rule.any_case and token.isalpha() else [token]
+        if starts[0]:
+            yield from (start + other for start in starts for case in cases for other in _in_place_of(case))
+        starts = [start + case for start in starts for case in cases]
+        if len(starts) >= _MOST_CASES:
+            yield from starts[1:]
+            del starts[1:]
         if token == "/":
-            yield from (start + other for other in _BEFORE_A_SEGMENT)
+            yield from (start + other for start in starts for other in _BEFORE_A_SEGMENT)
+    start, *other_cases = starts
+    yield from other_cases
     if start.endswith("/"):
         yield f"{start}."
     elif not rule.partial:

@@ -139,7 +139,7 @@ class IngressSource(Source[Ingress]):
             for name, service in services.items()
             if service and backend_access(service, balancer, ingress).refusals
         }
-        route = with_any_case(ingress, route, balancer, lambda rule: not access.is_open or rule.backend in closed)
+        route = with_any_case(ingress, route, lambda rule: not access.is_open or rule.backend in closed)
         if asks_for_backend_tls(ingress.annotations):
             rules = (r for listener in route.listeners for r in listener.rules if not (r.passthrough or is_solver(r)))
             closed |= {rule.backend for rule in rules if not route.backends[rule.backend].tls}
@@ -183,7 +183,7 @@ def ingress_draft(ingress: Ingress, settings: Settings, maker: BackendMaker) -> 
     if percent is None:
         asked.warn_unused(annotations.STEERING_NAMES, 'canary: "true"')
     closed = _closed_backends(ingress, maker)
-    rules = [in_any_case(ingress, r, maker.balancer) if r.backend in closed or not access.is_open else r for r in rules]
+    rules = [in_any_case(ingress, r) if r.backend in closed or not access.is_open else r for r in rules]
     rules = [blocked_rule(r) if r.backend in closed or (access.refusals and not is_solver(r)) else r for r in rules]
     passthrough = percent is None and is_set(ingress, "ssl-passthrough") and not access.refusals
     if passthrough:

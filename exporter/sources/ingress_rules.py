@@ -251,19 +251,19 @@ def with_partial_paths(ingress: Ingress, access: Access, route: Route) -> Route:
     return route.model_copy(update={"listeners": tuple(listeners)})
 
 
-def in_any_case(ingress: Ingress, rule: Rule, balancer: Balancer) -> Rule:
+def in_any_case(ingress: Ingress, rule: Rule) -> Rule:
     """For a restricted rule. ingress-nginx ignores case even where a regular expression only spells a prefix."""
     is_spelt = not (rule.when or is_challenge(rule.path)) and rule.path.lower() != rule.path.upper()
-    if is_spelt and _uses_regex(ingress.annotations) and Feature.REQUEST_MATCHES in balancer.support.features:
+    if is_spelt and _uses_regex(ingress.annotations):
         return rule.model_copy(update={"any_case": True})
     return rule
 
 
-def with_any_case(ingress: Ingress, route: Route, balancer: Balancer, is_restricted: Callable[[Rule], bool]) -> Route:
+def with_any_case(ingress: Ingress, route: Route, is_restricted: Callable[[Rule], bool]) -> Route:
     """The same for an older route."""
 
     def marked(listener: Listener) -> Listener:
-        rules = (in_any_case(ingress, rule, balancer) if is_restricted(rule) else rule for rule in listener.rules)
+        rules = (in_any_case(ingress, rule) if is_restricted(rule) else rule for rule in listener.rules)
         return listener.model_copy(update={"rules": tuple(rules)})
 
     return route.model_copy(update={"listeners": tuple(map(marked, route.listeners))})

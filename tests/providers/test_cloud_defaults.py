@@ -146,6 +146,20 @@ def test_a_restricted_path_that_is_written_with_escapes_holds_without_them(targe
 
 
 @on_each
+@restricted
+@pytest.mark.parametrize("path", ["/admin", "/v1/Ops/x"])
+def test_a_restricted_regular_expression_holds_in_any_letter_case(target, notes, path):
+    notes = notes | {f"{NGINX}use-regex": "true"}
+    cloud = Cloud(target, SHOP, ingress("shop/admin", ("shop.test", path, "web", SPECIFIC), annotations=notes))
+    ways = (
+        {letter, letter.swapcase(), f"%{ord(letter.upper()):X}", f"%{ord(letter.lower()):x}"} for letter in path[1:]
+    )
+    cases = ["/" + "".join(letters) for letters in itertools.product(*map(sorted, ways))]
+    assert cloud.let_in("shop.test", [*cases[:: len(cases) // 1000 + 1], path.upper(), f"{path.upper()}/a"]) == []
+    assert {cloud.get("shop.test", other) for other in ("/", "/About", "/ADS", "/V2", "/v1/Orders")} == {WEB}
+
+
+@on_each
 def test_a_long_restricted_path_holds(target):
     path = "/reports" + "/quarterly-figures" * 8
     cloud = Cloud(target, SHOP, ingress("shop/admin", ("shop.test", path, "web"), annotations=LISTED))
