@@ -6,9 +6,10 @@ The engine is given a copy of just their part of the state, so it costs the same
 import os
 import sys
 import tempfile
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from exporter.controller.engine import Engine, StackChoice, Supervision, read_export
@@ -97,9 +98,11 @@ def _preview_differences(project: Project, engine: Engine, proposal: Proposal) -
     total = counted(len(comparison.contents.resources), "resource")
     if comparison.declared or comparison.deleted:
         with ThreadPoolExecutor(1) as pool:
-            reporting = pool.submit(print_table, run)  # while the engine starts
-            output = _run_engine(engine, config, comparison)
-        reporting.result()
+            report = cache(lambda: pool.submit(print_table, run))
+            try:
+                output = _run_engine(engine, config, comparison, meanwhile=report)
+            finally:
+                report().result()
         print(f"\nPulumi's preview, of what differs among {total}:")
         print("\n".join(map(plain, output.rstrip().split("\n"))))
     else:
@@ -170,7 +173,8 @@ def _with_needs(
         chosen.update(kept, needed)
 
 
-def _run_engine(engine: Engine, config: Config, comparison: _Comparison) -> str:
+def _run_engine(engine: Engine, config: Config, comparison: _Comparison, meanwhile: Callable[[], object]) -> str:
+    """`meanwhile` is called as the CLI starts, which leaves Python idle for half a second."""
     refusals: list[ExporterError] = []
 
     def program() -> None:
@@ -184,12 +188,12 @@ def _run_engine(engine: Engine, config: Config, comparison: _Comparison) -> str:
 
     with scratch_backend(comparison.excerpt) as (arguments, variables):
         options = [*arguments, *_DISPLAY, f"--refresh={str(comparison.refresh).lower()}"]
-        output = sdk.preview_inline(
-            short_name(engine.stack),
-            str(engine.directory),
-            lambda command, more: engine.write([*command, *options], {**more, **variables}),
-            program,
-        )
+
+        def run_cli(command: list[str], more: Mapping[str, str]) -> str:
+            meanwhile()
+            return engine.write([*command, *options], {**more, **variables})
+
+        output = sdk.preview_inline(short_name(engine.stack), str(engine.directory), run_cli, program)
     if refusals:
         raise refusals[0]
     return output
