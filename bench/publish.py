@@ -7,6 +7,6 @@ from exporter.stack_config import load_config
 
 config = load_config("prod", [])
 plan = read_and_plan(config).plan
-assert not plan.findings, plan.findings[:5]
+assert not plan.errors, plan.errors[:5]  # A very large balancer gets a warning.
 writes = [Write(key, 0, entry.value.encode(), entry.flags) for key, entry in plan.entries.items()]
 commit(ConsulClient(config.consul), writes)
