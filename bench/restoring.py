@@ -11,7 +11,7 @@ from ipaddress import IPv4Address
 
 import urllib3
 
-from bench.objects import application
+from bench.objects import NODE_PORTS, application
 from tests.sandbox.network import send
 from tests.waiting import wait_for
 
@@ -39,6 +39,7 @@ def restore(kube, numbers):
                 stored["spec"] |= {"clusterIP": address, "clusterIPs": [address]}
                 puts.append(_put(f"ipaddresses/{address}", _held(address, namespace, name)))
             puts.append(_put(f"{_FOLDERS[body['kind']]}/{namespace}/{name}", stored))
+    puts.insert(0, _put("ranges/servicenodeports", _node_ports(range(numbers.stop))))
     pool = urllib3.PoolManager()
     for start in range(0, len(puts), _PER_TRANSACTION):
         send(pool, "POST", f"{kube.etcd_url}/v3/kv/txn", {"success": puts[start : start + _PER_TRANSACTION]}, {})
@@ -67,6 +68,20 @@ def _held(address, namespace, name):
         "kind": "IPAddress",
         "metadata": {"name": address, "uid": str(uuid.uuid4()), "labels": labels},
         "spec": {"parentRef": {"resource": "services", "namespace": namespace, "name": name}},
+    }
+
+
+def _node_ports(numbers):
+    """The same for its bitmap of node ports."""
+    services = (body for number in numbers for body in application(number) if body["kind"] == "Service")
+    used = {port["nodePort"] for body in services for port in body["spec"]["ports"] if port.get("nodePort")}
+    first, last = map(int, NODE_PORTS.split("-"))
+    bitmap = sum(1 << (port - first) for port in used).to_bytes((last - first) // 8 + 1)
+    return {
+        "apiVersion": "v1",
+        "kind": "RangeAllocation",
+        "range": NODE_PORTS,
+        "data": base64.b64encode(bitmap).decode(),
     }
 
 

@@ -118,7 +118,7 @@ def with_backends(api: KubeApi, settings: Settings, snapshot: Snapshot, publishe
     followed = [snapshot.services[name] for name in sorted(needs.endpoints)]
     probed = [snapshot.services[name] for name in sorted(needs.probes)]
     # Slices come first, so that a new pod which one of them names is among the Pods.
-    slices = list_objects(api, _slice_queries(followed))
+    slices = _slices_of(api, followed)
     snapshot = _with_live(snapshot, [*slices, *list_objects(api, _pod_queries(followed, probed))])
     strays = strays_of(followed, snapshot)
     if needs_all_pods(settings, strays, published) and may_list(api, _ALL_PODS[0]):
@@ -169,15 +169,18 @@ def get_named(api: KubeApi, owners: Sequence[str]) -> Named:
     return [to_object(body) for body, _ in answers if body], forbidden
 
 
-def _slice_queries(services: Sequence[Service]) -> list[Query]:
+def _slices_of(api: KubeApi, services: Sequence[Service]) -> list[ClusterObject]:
+    """The API server reads a whole namespace for any selector, so many Services share a query and are picked here."""
     by_namespace: dict[str, list[str]] = {}
     for service in services:
         by_namespace.setdefault(service.namespace, []).append(service.name)
-    return [
-        (Place("EndpointSlice", namespace), {"labelSelector": f"{SERVICE_NAME_LABEL} in ({','.join(some)})"})
-        for namespace, names in by_namespace.items()
-        for some in (names[at : at + _NAMES_IN_A_QUERY] for at in range(0, len(names), _NAMES_IN_A_QUERY))
-    ]
+    queries: list[Query] = []
+    for namespace, names in by_namespace.items():
+        among = f" in ({','.join(names)})" if len(names) <= _NAMES_IN_A_QUERY else ""
+        queries.append((Place("EndpointSlice", namespace), {"labelSelector": SERVICE_NAME_LABEL + among}))
+    wanted = {(service.namespace, service.name) for service in services}
+    slices = (listed for listed in list_objects(api, queries) if isinstance(listed, EndpointSlice))
+    return [slice_ for slice_ in slices if (slice_.namespace, slice_.service) in wanted]
 
 
 def _pod_queries(followed: Sequence[Service], probed: Sequence[Service]) -> list[Query]:
