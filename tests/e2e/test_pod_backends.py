@@ -136,6 +136,17 @@ def watch(stack):
         each.close()
 
 
+@pytest.mark.parametrize("count", [2, 60])
+def test_the_slices_of_served_services_are_read_however_many_a_namespace_has(stack, kube, count):
+    addresses = {f"web{number}": f"10.8.1.{number + 1}" for number in range(count)}
+    for name, address in (addresses | {"unserved": "10.8.2.1"}).items():
+        kube.apply(cluster_ip(f"shop/{name}", ASKS), *pods_and_slice(f"shop/{name}", 8080, (address, "n1")))
+    kube.apply(ingress("shop/front", *(("shop.test", f"/{name}", name) for name in addresses)))
+    run = read_and_plan(stack.config())
+    assert servers(run.plan) == sorted(addresses.values())
+    assert run.inputs.snapshot.slices.keys() == {f"shop/{name}" for name in addresses}
+
+
 # Where an endpoint may be
 
 
