@@ -42,7 +42,8 @@ class World(contextlib.ExitStack):
         (self.kube.apply if body["kind"] == "Pod" else self.kube.create)(body)
 
     def grow(self, services, nodes, objects_of=application):
-        created = max(self.services, min(services, MOST_CREATED))
+        # Only `application`'s objects can be restored.
+        created = max(self.services, min(services, MOST_CREATED)) if objects_of is application else services
         self.create(each for number in range(self.services, created) for each in objects_of(number))
         restore(self.kube, range(created, services))
         self.create(map(bench_node, range(self.nodes, nodes)))
