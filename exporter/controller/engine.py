@@ -1,6 +1,7 @@
 """Runs the Pulumi CLI on one stack under supervision, reads its state, and words its failures."""
 
 import contextlib
+import fcntl
 import json
 import logging
 import os
@@ -12,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from datetime import datetime
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -57,6 +59,7 @@ T = TypeVar("T")
 BEAT_SECONDS = 0.2
 MOST_ERRORS = 5
 _READ_NICENESS = 10
+_PIPE_BYTES = 2**20  # the most that Linux grants by default
 _LAUNCHER = Path(__file__).with_name("launcher.py")
 _LOCK = re.compile(r"created by (.*)@(\S+) \(pid (\d+)\) at (\S+)")
 _TORN_FILES = {
@@ -174,23 +177,32 @@ class Engine:
         return command()
 
     def _read(self, *args: str) -> bytes:
-        with subprocess.Popen(
-            [find_pulumi(), *args, "--non-interactive"],
-            cwd=self.directory,
-            env=_environment({}),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-        ) as process:
+        with (
+            subprocess.Popen(
+                [find_pulumi(), *args, "--non-interactive"],
+                cwd=self.directory,
+                env=_environment(collecting_less()),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+            ) as process,
+            ThreadPoolExecutor(1) as pool,
+        ):
+            assert process.stdout and process.stderr
             # The cluster is read meanwhile, which is the more urgent. Planning then leaves this a core to itself.
             with contextlib.suppress(OSError):
                 os.setpriority(os.PRIO_PROCESS, process.pid, os.getpriority(os.PRIO_PROCESS, 0) + _READ_NICENESS)
+            # While another thread plans, each read waits 5 ms for its turn, and `communicate` reads 32 kB at a time.
+            with contextlib.suppress(OSError, AttributeError):  # Only Linux has it.
+                fcntl.fcntl(process.stdout, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
             try:
-                output, errors = process.communicate()
+                errors = pool.submit(process.stderr.read)
+                output = process.stdout.read()
+                process.wait()
             finally:
                 process.kill()
         if process.returncode:
-            raise self._failure(process.returncode, errors.decode(errors="replace"))
+            raise self._failure(process.returncode, errors.result().decode(errors="replace"))
         return output
 
     def _write(self, args: Sequence[str], variables: Mapping[str, str] | None) -> str:
@@ -228,15 +240,16 @@ class Engine:
         return text
 
     def _supervise(self, process: "subprocess.Popen[bytes]", beats: IO[bytes]) -> None:
-        told = False
-        while process.returncode is None and self.supervision.may_continue():
+        told, pool = False, ThreadPoolExecutor(1)
+        ending = pool.submit(process.wait)  # With a timeout of its own it would poll, and notice the end late.
+        pool.shutdown(wait=False)
+        while not ending.done() and self.supervision.may_continue():
             with contextlib.suppress(BrokenPipeError):
                 beats.write(b".")
             if self.supervision.interrupted and not told:
                 process.send_signal(signal.SIGINT)
                 told = True
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(BEAT_SECONDS)
+            wait([ending], BEAT_SECONDS)
 
     def _failure(self, code: int, output: str) -> ExporterError:
         if "the stack is currently locked by" in output or "[409] Conflict" in output:
@@ -276,6 +289,11 @@ def find_pulumi() -> str:
     if program := shutil.which("pulumi"):
         return os.path.abspath(program)
     raise ExporterError("the Pulumi CLI is not on PATH; install it, or use `service-exporter plan`, which needs none")
+
+
+def collecting_less() -> dict[str, str]:
+    """Pulumi copies the state several times as it loads it. This trades a third more memory for a tenth of its time."""
+    return {"GOGC": os.environ.get("GOGC", "400")}
 
 
 def _environment(variables: Mapping[str, str]) -> dict[str, str]:

@@ -13,13 +13,12 @@ from typing import Any
 
 import pulumi
 
-from exporter.controller.engine import Engine, StackChoice, UpdateFailed, users_outputs
+from exporter.controller.engine import Engine, StackChoice, UpdateFailed, collecting_less, users_outputs
 from exporter.controller.refusals import BuildRefused
 from exporter.controller.work import Work, exports_outputs, known_outputs
 from exporter.controller.write_through import Loan
-from exporter.declare import program as memory
 from exporter.declare import sdk
-from exporter.declare.stack import Building, Declaration, picked
+from exporter.declare.stack import INCOMPLETE, Building, Declaration, picked
 from exporter.declare.state import State, contents_to_declare
 from exporter.errors import ExporterError
 from exporter.model.published import Entry
@@ -45,6 +44,8 @@ def run_update(
     # Saving the whole state after every step makes an update quadratic. Without it, the state is saved once, at the
     # end. That is safe for keys, but after a kill it would have forgotten a load balancer that it had made.
     variables = {"PULUMI_SKIP_CHECKPOINTS": str(not work.builds).lower()}
+    if not (work.full or work.builds or loan):  # Those need the most memory, or have already written their keys.
+        variables |= collecting_less()
 
     def run_cli(arguments: list[str], more: Mapping[str, str]) -> str:
         # The API can turn a refresh on, but cannot overrule the project's `refresh: always`.
@@ -65,7 +66,7 @@ def run_update(
 
 
 def _refused(error: UpdateFailed, building: Building) -> BuildRefused:
-    problems = [problem for problem in error.problems if memory.INCOMPLETE not in problem]
+    problems = [problem for problem in error.problems if INCOMPLETE not in problem]
 
     def reason_for(refused: ResourceId) -> str:
         reasons = (problem.partition(f" {refused.name}: ")[2] for problem in problems)
@@ -94,7 +95,7 @@ class _Program:
             self.refusal = error
             raise pulumi.RunError("the plan is out of date") from None
         if work.full:
-            memory.last_outputs()  # As under `pulumi up`, this puts Pulumi's own provider in the state.
+            sdk.stack_outputs()  # As under `pulumi up`, this puts Pulumi's own provider in the state.
             resources = [resource for resource in self._contents.resources if work.builds or not resource.balancer]
         else:
             resources = picked(self._contents.resources, lambda *id: id in work.targets)
@@ -125,7 +126,7 @@ class _Program:
     def _finish(self, declaration: Declaration) -> None:
         if declaration.is_incomplete:
             self.unfinished = declaration.building
-            raise pulumi.RunError(memory.INCOMPLETE)
+            raise pulumi.RunError(INCOMPLETE)
         # A targeted update leaves out its deletes. Only a failure makes a full one skip them.
         if self._work.full and self._plan.blocked_by("hold"):
             self.held = True

@@ -11,13 +11,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import pulumi
-import tenacity
 
 from exporter.consul.client import ConsulClient
 from exporter.consul.transactions import is_beyond_the_engine, key_changes, make_deletions, plan_in_turn
 from exporter.declare import sdk
-from exporter.declare.sdk import full_stack_name
-from exporter.declare.stack import Declaration
+from exporter.declare.stack import INCOMPLETE, Declaration
 from exporter.declare.state import State, contents_to_declare, id_in, our_outputs, parse_state, with_holdings
 from exporter.errors import ExporterError
 from exporter.frozen import frozen
@@ -47,7 +45,6 @@ from exporter.stack_contents import (
 MOST_FINDINGS = 100
 MOST_KEYS = 50
 MANY_RESOURCES = 300
-INCOMPLETE = "some resources were refused, so this update deletes nothing"
 
 
 @frozen
@@ -109,7 +106,7 @@ def _plan_and_declare() -> tuple[Run, StackContents, Declaration]:
     config = config_from(sdk.whole_config(), Path(), pulumi.get_project(), pulumi.get_stack())
     config.check_organization(pulumi.get_organization())
     overlay = _overlay(config)
-    stack = StackState(config.stack_id, our_outputs(last_outputs()), rerun=config.up_command)
+    stack = StackState(config.stack_id, our_outputs(sdk.stack_outputs()), rerun=config.up_command)
     stack = stack if stack.outputs else _with_exported_state(stack)
     if pulumi.runtime.is_dry_run():
         return _preview(_plan(config, stack, overlay))
@@ -280,11 +277,7 @@ def _for_engine(text: str) -> str:
     return "\n".join(map(plain, text.split("\n"))).replace("<{%", "<{ %")
 
 
-# The stack's own state, by the calls behind StackReference. Unlike it they answer at once, and leave no resource.
-
-
-def last_outputs() -> dict[str, Any]:
-    return _ask("readStackOutputs", "name")
+# The stack's own state
 
 
 def _with_state(stack: StackState) -> StackState:
@@ -312,8 +305,7 @@ def _recorded_resources(stack: StackState) -> Mapping[ResourceId, Mapping[str, A
 
 
 def _resource_outputs() -> dict[ResourceId, Mapping[str, Any]]:
-    resources = _ask("readStackResourceOutputs", "stackName")
-    return {id_in(urn): resource.get("outputs") or {} for urn, resource in resources.items()}
+    return {id_in(urn): resource.get("outputs") or {} for urn, resource in sdk.stack_resources().items()}
 
 
 def _exported_state() -> State:
@@ -323,25 +315,7 @@ def _exported_state() -> State:
         return State()
 
 
-def _ask(function: str, argument: str) -> dict[str, Any]:
-    stack = full_stack_name()
-    try:
-        answer = _invoke(f"pulumi:pulumi:{function}", {argument: stack})
-    except Exception as error:  # The SDK raises nothing narrower.
-        raise ExporterError(f"cannot read the state of {stack}: {error}. Check the backend, then run again.") from None
-    return dict((answer or {}).get("outputs") or {})
-
-
-# The file backend cannot be read while it saves a checkpoint, as it does when this run registers its stack.
-_retried = tenacity.retry(stop=tenacity.stop_after_attempt(6), wait=tenacity.wait_exponential(0.05), reraise=True)
-
-
-@_retried
-def _invoke(token: str, arguments: dict[str, str]) -> Any:
-    return pulumi.runtime.invoke(token, arguments).value
-
-
-@_retried
+@sdk.past_checkpoints
 def _export() -> bytes:
-    command = ["pulumi", "stack", "export", "--stack", full_stack_name(), "--non-interactive"]
+    command = ["pulumi", "stack", "export", "--stack", sdk.full_stack_name(), "--non-interactive"]
     return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=60).stdout

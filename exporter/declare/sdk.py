@@ -13,6 +13,7 @@ from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import pulumi
+import tenacity
 from pulumi import automation
 from pulumi.automation._stack import StackInitMode
 from pulumi.runtime.config import CONFIG
@@ -20,6 +21,7 @@ from pulumi.runtime.proto import source_pb2
 from pulumi.runtime.settings import get_monitor
 from semver import VersionInfo
 
+from exporter.errors import ExporterError
 from exporter.model.resources import ResourceId
 
 T = TypeVar("T")
@@ -37,6 +39,32 @@ def full_stack_name() -> str:
     """A file backend of the old layout has no organization, and takes only the bare name."""
     organization = pulumi.get_organization()
     return f"{organization}/{pulumi.get_project()}/{pulumi.get_stack()}" if organization else pulumi.get_stack()
+
+
+def stack_outputs() -> dict[str, Any]:
+    """Those of the last update."""
+    return _ask_about_stack("readStackOutputs", "name")
+
+
+def stack_resources() -> dict[str, Any]:
+    """By URN."""
+    return _ask_about_stack("readStackResourceOutputs", "stackName")
+
+
+# The file backend cannot be read while it saves a checkpoint, as it does when this run registers its stack.
+past_checkpoints = tenacity.retry(
+    stop=tenacity.stop_after_attempt(6), wait=tenacity.wait_exponential(0.05), reraise=True
+)
+
+
+def _ask_about_stack(function: str, argument: str) -> dict[str, Any]:
+    """By the calls behind StackReference. Unlike it they answer at once, and leave no resource."""
+    stack = full_stack_name()
+    try:
+        answer = past_checkpoints(pulumi.runtime.invoke)(f"pulumi:pulumi:{function}", {argument: stack}).value
+    except Exception as error:  # The SDK raises nothing narrower.
+        raise ExporterError(f"cannot read the state of {stack}: {error}. Check the backend, then run again.") from None
+    return dict((answer or {}).get("outputs") or {})
 
 
 def without_dependencies(output: pulumi.Output[T]) -> pulumi.Output[T]:

@@ -16,6 +16,8 @@ from exporter.stack_contents import RETIREMENT, STATUSES, StackContents
 
 Wanted = Callable[[str, str], bool]
 
+INCOMPLETE = "some resources were refused, so this update deletes nothing"
+
 
 def picked(resources: Sequence[Resource], wanted: Wanted) -> list[Resource]:
     """The wanted resources and those that they need, in the list's order."""
