@@ -29,7 +29,7 @@ from exporter.agent.reporting import Outcome, Reporter
 from exporter.agent.revocation import CLOSE_AFTER_SECONDS
 from exporter.agent.runners import Commanded, Runner, Supervisor
 from exporter.agent.slots import SlotKeeper
-from exporter.agent.status_server import StatusServer
+from exporter.agent.status_page import StatusServer
 from exporter.consul.client import ConsulClient, ConsulConnection, KeyValue
 from exporter.consul.reading import ConsulFollower, Reading, keys_under
 from exporter.errors import ExporterError

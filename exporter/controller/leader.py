@@ -6,21 +6,24 @@ that is proved dead, with its engine, loses the lock sooner.
 """
 
 import contextlib
+import fcntl
 import json
 import logging
 import math
 import os
 import socket
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field, replace
+from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 from exporter.consul.client import ConsulClient, ConsulConnection, KeyValue
 from exporter.consul.reading import is_watched
 from exporter.consul.transactions import SESSION_TTL_SECONDS, Write, commit
-from exporter.controller import presence
 from exporter.controller.engine import Engine, Lock, StackLocked, Supervision
 from exporter.errors import ExporterError
 from exporter.frozen import frozen
@@ -120,7 +123,7 @@ class Leadership(Supervision):
         self._client = ConsulClient(connect(), retries=0)
         self._watched = command == "watch"  # The key keeps this for good, so that every run of the stack plans alike.
         self._session: str | None = None
-        self._presence = presence.Presence()
+        self._presence = Presence()
         self._certain_until = -math.inf
         self._answered = -math.inf
         self._failure: str | None = None
@@ -243,12 +246,12 @@ class Leadership(Supervision):
 
     def _free_if_dead(self, lock: KeyValue, session: str) -> bool:
         """Ending the session would start its lock delay, so the lock is first released in its name."""
-        if not presence.is_known_dead(session):
+        if not is_known_dead(session):
             return False
         if not self._client.call("PUT", f"kv/{self._key}", {"release": session}, lock.value):
             return False
         log.info("the process that held the lock has died on this machine, so there is no need to wait for it")
-        presence.forget(session)
+        _forget_presence(session)
         with contextlib.suppress(ExporterError):  # It would expire by itself.
             self._client.call("PUT", f"session/destroy/{session}")
         return True
@@ -273,3 +276,61 @@ class Leadership(Supervision):
             return False
         value = record.document(self._holder) | {"watched": self._watched}
         return bool(self._client.call("PUT", f"kv/{self._key}", {action: session}, value))
+
+
+# Proof for another process on the same machine that a session's holder is dead. The holder keeps a file locked, which
+# is named after its session. The kernel frees that lock only when the holder and whatever watches over its engine have
+# ended. Unlike a process id, that also works across the containers of a pod.
+
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
+
+class Presence:
+    """Without a folder to write to it proves nothing, and others wait for the session to expire."""
+
+    def __init__(self) -> None:
+        self._path: Path | None = None
+        self.descriptors: tuple[int, ...] = ()  # a process that inherits these keeps the lock too
+
+    def announce(self, session: str) -> None:
+        """Call it before the session takes a lock. It replaces the session that was announced before."""
+        with contextlib.suppress(OSError):
+            self._path = (self._path or self._create()).rename(_path_of(session))
+
+    def withdraw(self) -> None:
+        if self._path:
+            _remove(self._path)
+
+    def _create(self) -> Path:
+        descriptor, name = tempfile.mkstemp(prefix="service-exporter-")
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        os.write(descriptor, _machine())
+        self.descriptors = (descriptor,)
+        return Path(name)
+
+
+def is_known_dead(session: str) -> bool:
+    """A missing file proves nothing. Neither does another user's, nor one that another machine wrote."""
+    try:
+        with open(os.open(_path_of(session), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            return os.fstat(file.fileno()).st_uid == os.geteuid() and file.read() == _machine()
+    except OSError:
+        return False
+
+
+def _forget_presence(session: str) -> None:
+    _remove(_path_of(session))
+
+
+def _path_of(session: str) -> Path:
+    return Path(tempfile.gettempdir(), f"service-exporter-{quote(session, safe='')}.lock")
+
+
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+def _machine() -> bytes:
+    return _BOOT_ID.read_bytes() if _BOOT_ID.exists() else socket.gethostname().encode()

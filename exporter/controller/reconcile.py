@@ -12,8 +12,7 @@ from exporter.consul.client import ConsulClient
 from exporter.consul.transactions import Outdated, is_beyond_the_engine, make_deletions
 from exporter.controller.engine import Engine, StackChoice, StackLocked, UpdateFailed, read_state
 from exporter.controller.leader import Leadership
-from exporter.controller.refusals import BuildRefused
-from exporter.controller.work import Observed, Work, deletes_after_refusal, find_work
+from exporter.controller.work import BuildRefused, Observed, Work, deletes_after_refusal, find_work
 from exporter.controller.write_through import KeyWriter, due_changes
 from exporter.declare.state import State
 from exporter.errors import ExporterError

@@ -14,8 +14,7 @@ from typing import Any
 import pulumi
 
 from exporter.controller.engine import Engine, StackChoice, UpdateFailed, collecting_less, users_outputs
-from exporter.controller.refusals import BuildRefused
-from exporter.controller.work import Work, exports_outputs, known_outputs
+from exporter.controller.work import BuildRefused, Work, exports_outputs, known_outputs
 from exporter.controller.write_through import Loan
 from exporter.declare import sdk
 from exporter.declare.stack import INCOMPLETE, Building, Declaration, picked

@@ -17,11 +17,10 @@ from exporter.consul.client import ConsulClient, ConsulConnection, resolve_consu
 from exporter.consul.reading import ConsulFollower, Reading, instances_of
 from exporter.controller import update  # noqa: F401  Loaded now, so that the first change does not wait for it.
 from exporter.controller.caches import ApiSource, FileSource
-from exporter.controller.config_edits import ConfigEdits
 from exporter.controller.engine import StackChoice, StackLocked, find_pulumi
 from exporter.controller.leader import Leadership
 from exporter.controller.metrics import Health, HealthServer, WatchMetrics
-from exporter.controller.passes import Passes
+from exporter.controller.passes import ConfigEdits, Passes
 from exporter.controller.publisher import FollowUp, Publisher, approval_key, publish_on_every_change
 from exporter.controller.write_through import ConsulMirror, KeyWriter
 from exporter.errors import ExporterError

@@ -12,8 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from exporter.agent.bgp import bgp_options, check_bgp, read_password
-from exporter.agent.bird import bird_config
+from exporter.agent.bgp import bgp_options, bird_config, check_bgp, read_password
 from exporter.agent.host import PeerPath, holding_back_connections, path_to
 from exporter.agent.runtime_api import serving_pid
 from exporter.errors import ExporterError

@@ -2,7 +2,7 @@
 
 import pytest
 
-from exporter.controller.refusals import departed_servers, free_to_go
+from exporter.controller.work import departed_servers, free_to_go
 from exporter.declare.state import Recorded, State
 from tests.builders import endpoint_slice, ingress, load_balancer, service
 from tests.clouds.engine import Cloud, kind_of

@@ -12,11 +12,11 @@ from types import SimpleNamespace
 import pytest
 
 from exporter.consul.client import ConsulClient, ConsulConnection
-from exporter.controller import launcher, presence
+from exporter.controller import launcher
 from exporter.controller.caches import ApiSource
 from exporter.controller.engine import Lock
 from exporter.controller.informer import Store
-from exporter.controller.leader import EngineRun, Handover, parse_record
+from exporter.controller.leader import EngineRun, Handover, Presence, is_known_dead, parse_record
 from exporter.controller.publisher import deletions_due
 from exporter.controller.watch import Batch
 from exporter.controller.write_through import ConsulMirror, KeyWriter
@@ -201,10 +201,10 @@ def test_the_engine_does_not_outlive_its_supervisor(supervisor):
 
 def test_a_holder_is_known_dead_only_once_its_engine_has_ended_too(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    holder = presence.Presence()
+    holder = Presence()
     holder.announce("expired")
     holder.announce("session")
-    assert not presence.is_known_dead("session")
+    assert not is_known_dead("session")
 
     # It leaves a plugin behind, which must not keep the file.
     engine = "import subprocess, time; print(subprocess.Popen(['sleep', '60'], close_fds=False).pid); time.sleep(60)"
@@ -215,13 +215,13 @@ def test_a_holder_is_known_dead_only_once_its_engine_has_ended_too(tmp_path, mon
         plugin = int(process.stdout.readline())
         try:
             os.close(*holder.descriptors)
-            assert not presence.is_known_dead("session")
+            assert not is_known_dead("session")
             process.stdin.close()
-            wait_for(lambda: presence.is_known_dead("session"), 30)
+            wait_for(lambda: is_known_dead("session"), 30)
         finally:
             os.kill(plugin, signal.SIGKILL)
 
-    assert not presence.is_known_dead("expired")
+    assert not is_known_dead("expired")
     (file,) = tmp_path.iterdir()
     file.write_text("another machine")
-    assert not presence.is_known_dead("session")
+    assert not is_known_dead("session")
