@@ -181,7 +181,7 @@ class Engine:
             subprocess.Popen(
                 [find_pulumi(), *args, "--non-interactive"],
                 cwd=self.directory,
-                env=_environment(collecting_less()),
+                env=_environment({}),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -289,11 +289,6 @@ def find_pulumi() -> str:
     if program := shutil.which("pulumi"):
         return os.path.abspath(program)
     raise ExporterError("the Pulumi CLI is not on PATH; install it, or use `service-exporter plan`, which needs none")
-
-
-def collecting_less() -> dict[str, str]:
-    """Pulumi copies the state several times as it loads it. This trades a third more memory for a tenth of its time."""
-    return {"GOGC": os.environ.get("GOGC", "400")}
 
 
 def _environment(variables: Mapping[str, str]) -> dict[str, str]:

@@ -6,6 +6,7 @@ program without them, which would delete everything that it leaves out.
 
 import asyncio
 import logging
+import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,7 +14,7 @@ from typing import Any
 
 import pulumi
 
-from exporter.controller.engine import Engine, StackChoice, UpdateFailed, collecting_less, users_outputs
+from exporter.controller.engine import Engine, StackChoice, UpdateFailed, users_outputs
 from exporter.controller.work import BuildRefused, Work, exports_outputs, known_outputs
 from exporter.controller.write_through import Loan
 from exporter.declare import sdk
@@ -29,6 +30,11 @@ log = logging.getLogger(__name__)
 
 PROGRESS_SECONDS = 5
 KEYS_ON_LOAN = 24  # at once: enough to keep the engine busy, and few enough that each is soon given back
+# For a few keys, nearly all of the engine's time goes to loading and saving the state. The user's own values win.
+_QUICKER = {
+    "GOGC": "400",  # about a third more memory, which is still less than a full update takes
+    "PULUMI_DIY_BACKEND_DISABLE_CHECKPOINT_BACKUPS": "true",  # the history gets the same copy
+}
 _HELD = "a guard holds the deletions"
 
 
@@ -43,8 +49,8 @@ def run_update(
     # Saving the whole state after every step makes an update quadratic. Without it, the state is saved once, at the
     # end. That is safe for keys, but after a kill it would have forgotten a load balancer that it had made.
     variables = {"PULUMI_SKIP_CHECKPOINTS": str(not work.builds).lower()}
-    if not (work.full or work.builds or loan):  # Those need the most memory, or have already written their keys.
-        variables |= collecting_less()
+    if not (work.full or work.builds or loan):  # With a loan the keys are already written, so nobody waits.
+        variables |= {name: os.environ.get(name, value) for name, value in _QUICKER.items()}
 
     def run_cli(arguments: list[str], more: Mapping[str, str]) -> str:
         # The API can turn a refresh on, but cannot overrule the project's `refresh: always`.

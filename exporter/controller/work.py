@@ -51,15 +51,14 @@ def is_recorded(resource: Resource, recorded: Recorded, state: State) -> bool:
 
 def covers(declared: Any, recorded: Any) -> bool:
     """A provider may add fields of its own and drop empty ones, so only those that are declared count."""
-    if declared == recorded:
-        return True
     if not (declared and recorded):
         return not declared and not recorded
     if isinstance(declared, dict) and isinstance(recorded, dict):
-        return all(covers(value, recorded.get(name)) for name, value in declared.items())
+        is_within = declared.items() <= recorded.items()  # the usual case, with no call for each field
+        return is_within or all(covers(value, recorded.get(name)) for name, value in declared.items())
     if isinstance(declared, list) and isinstance(recorded, list):
         return len(declared) == len(recorded) and all(map(covers, declared, recorded))
-    return False
+    return bool(declared == recorded)
 
 
 def stale_consul_providers(config: Config, state: State) -> list[ResourceId]:

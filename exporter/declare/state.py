@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from exporter.errors import ExporterError
 from exporter.frozen import frozen
-from exporter.model.keys import cluster_owner, owner_flags
+from exporter.model.keys import cluster_owner, owner_flags, resource_name
 from exporter.model.published import STACK_IDENTITY, StackState
 from exporter.model.resources import OutputOf, RecordedOutputs, Resource, ResourceId, substituted
 from exporter.planner.result import Plan
@@ -23,7 +23,6 @@ from exporter.stack_contents import (
     SERVICE_TYPE,
     StackContents,
     has_our_name,
-    key_id,
     provider_version,
     stack_contents,
 )
@@ -41,8 +40,8 @@ def fingerprint(resource: Resource) -> str:
     return _PREFIX + hashlib.sha256(json.dumps([inputs, options], sort_keys=True).encode()).hexdigest()[:20]
 
 
-def _fingerprint_among(secret_outputs: Iterable[str]) -> str | None:
-    return next((name for name in secret_outputs if name.startswith(_PREFIX)), None)
+def _fingerprint_in(raw: Mapping[str, Any]) -> str | None:
+    return next((name for name in raw.get("additionalSecretOutputs") or () if name.startswith(_PREFIX)), None)
 
 
 def plugin_version(resource: Resource) -> str | None:
@@ -78,17 +77,20 @@ def _is_built_in(resource: ResourceId, outputs: Mapping[str, Any]) -> bool:
     """Whether it is one of the resources that every stack has. One of our keys is named by its own path."""
     if resource.type != KEYS_TYPE:
         return has_our_name(resource)
-    named = [key_id(key["path"]) for key in outputs.get("keys") or ()]
-    return not outputs or (has_our_name(resource) and named == [resource])
+    names = [resource_name(key["path"]) for key in outputs.get("keys") or ()]
+    return not outputs or (names == [resource.name] and has_our_name(resource))
 
 
 def with_holdings(stack: StackState, resources: Iterable[tuple[ResourceId, Mapping[str, Any]]]) -> StackState:
     """Each resource is its id and its outputs."""
+    return _with_holdings(stack, ((id, outputs, _is_built_in(id, outputs)) for id, outputs in resources))
+
+
+def _with_holdings(stack: StackState, resources: Iterable[tuple[ResourceId, Mapping[str, Any], bool]]) -> StackState:
     keys: set[str] = set()
     users_keys: set[str] = set()
     instances: set[str] = set()
-    for resource, outputs in resources:
-        is_ours = _is_built_in(resource, outputs)
+    for resource, outputs, is_ours in resources:
         if resource.type.endswith(KEYS_TYPE):  # A component's child has its parent's type in front.
             (keys if is_ours else users_keys).update(key["path"] for key in outputs.get("keys") or ())
         elif resource.type == SERVICE_TYPE and is_ours:
@@ -124,9 +126,8 @@ class State:
     def for_guards(self, name: str | None, rerun: str | None) -> StackState:
         outputs = our_outputs(self.root.outputs) if self.root else {}
         stack = StackState(name, outputs or self._identity(), rerun=rerun)
-        return with_holdings(
-            stack, ((id, recorded.outputs) for id, recorded in self.resources.items() if not recorded.fingerprint)
-        )
+        built_in = ((id, recorded) for id, recorded in self.resources.items() if not recorded.fingerprint)
+        return _with_holdings(stack, ((id, recorded.outputs, recorded.is_ours) for id, recorded in built_in))
 
     def output(self, reference: OutputOf) -> Any:
         """None if the resource is not in the state."""
@@ -166,7 +167,7 @@ def parse_state(exported: Mapping[str, Any]) -> State:
     resources: dict[ResourceId, Recorded] = {}
     root = None
     for raw in deployment.get("resources") or ():
-        id, recorded = id_in(raw["urn"]), _recorded(raw)
+        recorded = _recorded(id := id_in(raw["urn"]), raw)
         if raw["type"] == ROOT_TYPE:
             root = recorded
         elif id in resources:  # twice, in the middle of a replacement
@@ -178,7 +179,7 @@ def parse_state(exported: Mapping[str, Any]) -> State:
     unconfirmed = tuple(
         id_in(raw["urn"]).name
         for raw in creating
-        if _recorded(raw).fingerprint and not raw["type"].startswith(_SAFE_TO_CREATE_AGAIN)
+        if _fingerprint_in(raw) and not raw["type"].startswith(_SAFE_TO_CREATE_AGAIN)
     )
     half_replaced = any(
         recorded.is_unsettled and recorded.is_ours and not recorded.fingerprint for recorded in resources.values()
@@ -186,8 +187,8 @@ def parse_state(exported: Mapping[str, Any]) -> State:
     return State(resources, root, 0 if unconfirmed else len(pending), half_replaced, unconfirmed=unconfirmed)
 
 
-def _recorded(raw: Mapping[str, Any]) -> Recorded:
-    outputs, mark = raw.get("outputs") or {}, _fingerprint_among(raw.get("additionalSecretOutputs") or ())
+def _recorded(id: ResourceId, raw: Mapping[str, Any]) -> Recorded:
+    outputs, mark = raw.get("outputs") or {}, _fingerprint_in(raw)
     return Recorded(
         raw["urn"],
         raw.get("inputs") or {},
@@ -195,7 +196,7 @@ def _recorded(raw: Mapping[str, Any]) -> Recorded:
         (raw.get("provider", "").rpartition("::")[0], raw.get("parent", ""), *raw.get("dependencies", ())),
         raw.get("id", ""),
         mark,
-        bool(mark) or _is_built_in(id_in(raw["urn"]), outputs),
+        bool(mark) or _is_built_in(id, outputs),
         bool(raw.get("delete") or raw.get("pendingReplacement") or raw.get("initErrors")),
         raw.get("deletedWith", ""),
     )
