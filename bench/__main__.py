@@ -27,6 +27,7 @@ COMMANDS = {
     "plan": commands.plan,
     "idle": commands.idle,
     "change": commands.change,
+    "exported": commands.exported,
     "watch": commands.watch,
     "preview": commands.preview,
     "pulumi": commands.preview_and_up,

@@ -93,6 +93,18 @@ def change(world, options):
     yield from _time_and_memory("`sync`, one change", ours, plans, "`plan`", f"2x, {_LINEAR}")
 
 
+def exported(world, options):
+    """An option in the backend's URL makes `sync` ask the CLI for the state, as it must for a bucket."""
+    stack = world.imported()
+    sync = ("env", f"PULUMI_BACKEND_URL={stack.env['PULUMI_BACKEND_URL']}?no_tmp_dir=true", *SYNC)
+    for label, once in (
+        ("nothing to do", lambda: run(stack, *sync, expect="Nothing to do").seconds),
+        ("one change", lambda: _after_edit(world, *sync).seconds),
+    ):
+        ours, plans = alternating(options.runs, once, lambda: run(stack, *_PLAN).seconds)
+        yield Measure(f"`sync`, {label}, with the state from the CLI", "s", ours, plans, "`plan`", _LINEAR)
+
+
 def _watch(world, samples):
     with running.watch(world.imported()) as watch:
         world.edit()()  # to warm it up

@@ -61,6 +61,7 @@ MOST_ERRORS = 5
 _READ_NICENESS = 10
 _PIPE_BYTES = 2**20  # the most that Linux grants by default
 _LAUNCHER = Path(__file__).with_name("launcher.py")
+_PLAIN_FOLDER = re.compile(r"file://(/[^?%#]*)")
 _LOCK = re.compile(r"created by (.*)@(\S+) \(pid (\d+)\) at (\S+)")
 _TORN_FILES = {
     "failed to load checkpoint: EOF": "an empty *.attrs file in the backend's .pulumi/stacks; delete it",
@@ -311,7 +312,7 @@ def read_state(engine: Engine) -> State:
 def read_export(engine: Engine) -> tuple[Mapping[str, Any], State]:
     """The state as Pulumi prints it, and as we read it."""
     try:
-        exported = from_json(engine.read("stack", "export", "--stack", engine.stack))
+        exported = _local_export(engine) or from_json(engine.read("stack", "export", "--stack", engine.stack))
         return exported, parse_state(exported)
     except StackMissing:
         _check_account(engine)
@@ -320,6 +321,24 @@ def read_export(engine: Engine) -> tuple[Mapping[str, Any], State]:
         raise ExporterError(
             f"cannot read the state of {engine.stack}; see what `pulumi stack export --stack {engine.stack}` prints"
         ) from None
+
+
+def _local_export(engine: Engine) -> Mapping[str, Any] | None:
+    """The CLI spends a second of CPU on a large state, only to print its file again. Anything unusual is left to it."""
+    backend = _PLAIN_FOLDER.fullmatch(os.environ.get("PULUMI_BACKEND_URL", ""))
+    if not (backend and (project := find_project(engine.directory))):
+        return None
+    name = short_name(engine.stack)
+    full_name = f"organization/{project.name}/{name}"
+    file = Path(backend[1], ".pulumi", "stacks", project.name, f"{name}.json")
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        may_be_superseded = any(Path(f"{file}.{packing}").exists() for packing in ("gz", "zst"))
+        is_meant = engine.stack in (name, f"organization/{name}", full_name)
+        if is_meant and not may_be_superseded and not _is_empty(Path(f"{file}.attrs")):
+            saved = from_json(file.read_bytes())
+            if (saved["version"], saved["checkpoint"]["stack"]) == (3, full_name):
+                return {"version": 3, "deployment": saved["checkpoint"]["latest"]}
+    return None
 
 
 def _check_account(engine: Engine) -> None:

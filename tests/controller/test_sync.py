@@ -1,15 +1,19 @@
 """`sync` against the real engine, API server and Consul."""
 
 import json
+import os
 import random
 import re
 import signal
 
+import pytest
 import yaml
 
 from exporter.consul.client import ConsulClient, ConsulConnection
 from exporter.consul.reading import read_published
+from exporter.controller.engine import Engine, Supervision, read_export
 from exporter.declare.state import parse_state
+from exporter.errors import ExporterError
 from exporter.pipeline import state_in_step, without_counts
 from exporter.stack_config import load_config
 from exporter.stack_contents import provider_version
@@ -316,3 +320,48 @@ def test_an_update_counts_its_progress(project, kube):
     eager = "import exporter.controller.update as u; u.PROGRESS_SECONDS = 0; from exporter.cli.main import main; main()"
     output = stack._run(["python", "-c", eager, "sync"]).stdout
     assert re.findall(r"(\d+) of (\d+) resources done", output) == [("1", "3"), ("2", "3"), ("3", "3")]
+
+
+def test_a_local_state_is_read_as_the_cli_prints_it_and_an_unusual_one_is_left_to_the_cli(project, kube, monkeypatch):
+    kube.apply(node("n1", "127.0.0.2"))
+    stack = project.stack("prod", {"clusterId": "prod"})
+    sync(stack)
+    monkeypatch.setattr(os, "environ", dict(stack.env))
+    asked, read = [], Engine.read
+    monkeypatch.setattr(Engine, "read", lambda engine, *args: asked.append(args) or read(engine, *args))
+
+    def exported(name="prod"):
+        asked.clear()
+        return read_export(Engine(name, project.dir, Supervision()))[0]
+
+    first = stack.state()
+    assert exported() == exported("organization/service-exporter/prod") == first and not asked
+    with pytest.raises(ExporterError, match="organization"):
+        exported("acme/prod")
+
+    # From here on the plain file is out of date, and the state is in a compressed one beside it.
+    plain = project.home / "state/.pulumi/stacks/service-exporter/prod.json"
+    outdated = {path: path.read_bytes() for path in (plain, plain.with_suffix(".json.attrs"))}
+    kube.apply(service("shop/web", 30080))
+    sync(stack, env={"PULUMI_DIY_BACKEND_GZIP": "true"})
+    for path, content in outdated.items():
+        path.write_bytes(content)
+        os.utime(path, (0, 0))
+    assert exported() == stack.state() != first and asked
+
+
+def test_a_small_update_keeps_its_copy_of_the_state_only_in_the_history_unless_told_otherwise(project, kube):
+    def copies():
+        root = project.home / "state/.pulumi"
+        return len(list(root.glob("history/**/*.checkpoint.json"))), len(list(root.glob("backups/**/*.json")))
+
+    kube.apply(node("n1", "127.0.0.2"))
+    stack = project.stack("prod", {"clusterId": "prod"})
+    sync(stack)
+    assert copies() == (1, 1)
+    kube.apply(service("shop/web", 30080))
+    sync(stack)
+    assert copies() == (2, 1)
+    kube.apply(service("shop/api", 30081))
+    sync(stack, env={"PULUMI_DIY_BACKEND_DISABLE_CHECKPOINT_BACKUPS": "false"})
+    assert copies() == (3, 2)
