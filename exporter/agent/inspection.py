@@ -189,7 +189,9 @@ def _failure(row: StatRow) -> str | None:
     if code == "L7STS":
         return f"status {row['check_code']}"
     if code == "L4CON":
-        return row["last_chk"].partition(" at ")[0].lower() or "connection failed"
+        # HAProxy 3 says "ECONNREFUSED returned by OS (Connection refused)", and 2.6 only the last words.
+        reason = re.sub(r"\w+ returned by OS \((.*)\)", r"\1", row["last_chk"].partition(" at ")[0])
+        return reason.lower() or "connection failed"
     return _FAILURES.get(code)
 
 

@@ -107,7 +107,8 @@ def test_a_chunked_body_is_cut_off_at_the_limit(rig):
             response.begin()
             return response.status
 
-    assert status(204801, Connection="upgrade", Upgrade="websocket") == 413
+    key = {"Sec-WebSocket-Key": "A" * 22 + "=="}
+    assert status(204801, Connection="upgrade", Upgrade="websocket", **key) == 413
     with ThreadPoolExecutor(8) as clients:
         assert list(clients.map(status, [204800, 204801] * 40)) == [200, 413] * 40
     assert max(size for size, _ in server.bodies) == 204800

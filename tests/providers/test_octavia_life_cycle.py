@@ -145,7 +145,8 @@ def test_life_cycle(world):
     assert {path: reached(where, "shop.test", path) for path in spelt} == dict.fromkeys(spelt, 503)
     assert {reached(where, host, "/") for host in ("shop.test..", "shop.test:", "shop.test.:8443")} == {"web"}
     listed = ("open.test", "shop.test:80,open.test", "open.test, shop.test")
-    assert [reached(where, host, "/admin") for host in listed] == ["web", 503, 503]
+    refused = reached(where, "a.test,b.test", "/")  # HAProxy 3 refuses such a header by itself.
+    assert refused in (400, 503) and [reached(where, host, "/admin") for host in listed] == ["web", refused, refused]
 
     # Lost state stops a run, and a copy of the state is the way back.
     saved = world.dir / "state.json"
