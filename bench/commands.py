@@ -10,6 +10,7 @@ from bench.measures import Measure
 from bench.objects import ref
 from bench.running import Daemon, run
 from bench.world import SYNC, UP
+from exporter.controller.leader import LOCK_DELAY_SECONDS
 from exporter.model.annotations import KSE
 
 EVENTS = 10_000
@@ -51,6 +52,7 @@ def write_through(world, options):
 
     def until_every_key():
         stack = world.new_stack()
+        time.sleep(LOCK_DELAY_SECONDS)  # Consul gives nobody the lock so soon after the last run was killed.
         started = time.monotonic()
         with Daemon([*SYNC, "--write-through"], stack.dir / "sync.log", stack.env) as sync:
             sync.until(lambda: world.count_keys() >= keys, pause=0.1)
