@@ -5,7 +5,6 @@ They take turns on the same objects, because together they would compete for the
 
 import contextlib
 import json
-import subprocess
 import threading
 import time
 from collections.abc import Callable
@@ -274,7 +273,6 @@ def against_traefik(folder, options):
 
 
 def _among_routes(folder, options):
-    subprocess.run([ROOT / "scripts/bootstrap-gateway"], check=True)
     with World(folder) as world, Pods(folder, sandbox_env(folder / "home")):
         world.kube.kubectl("apply", "--server-side", "--filename", ROOT / ".tools/conformance/crds/standard")
         world.kube.kubectl("wait", "--for=condition=Established", "crd", "--all")
