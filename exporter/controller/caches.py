@@ -243,7 +243,7 @@ class WatchedBackends:
         for pod in live.pods_at(strays, self._read(_ALL_PODS, deadline)) if self._searches else ():
             if isinstance(pod, Pod) and pod.namespace not in needed.slices:
                 pods[pod.owner] = pod
-        return [*(subject for state in followed for subject in state.objects), *pods.values()], self._searches
+        return list(chain(*(state.objects for state in followed), pods.values())), self._searches
 
     def relist(self) -> None:
         for watched in self._watched.values():

@@ -1,12 +1,14 @@
 """Caches that let a small change cost little, and that forget what is no longer served."""
 
+import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from functools import partial, wraps
+from functools import wraps
 from typing import Any, TypeVar, cast
-from weakref import ref
 
 K = TypeVar("K")
 T = TypeVar("T")
+
+_UNKNOWN: Any = object()
 
 
 class Memo:
@@ -27,15 +29,15 @@ class Memo:
 
 
 def once_for_each(function: Callable[[K], T]) -> Callable[[K], T]:
-    """Keeps the result for as long as the argument lives. The result must not refer to the argument."""
-    # By the argument's id, which is several times as quick as a WeakKeyDictionary.
-    results: dict[int, tuple[T, object]] = {}
+    """As `cached_property`, for a function outside the argument's class: the result is kept on the argument."""
+    attribute = sys.intern(f"{function.__module__}.{function.__qualname__}")
 
     @wraps(function)
     def cached(argument: K) -> T:
-        if not (known := results.get(key := id(argument))):
-            known = results[key] = function(argument), ref(argument, partial(results.pop, key))
-        return known[0]
+        result: T = getattr(argument, attribute, _UNKNOWN)
+        if result is _UNKNOWN:
+            object.__setattr__(argument, attribute, result := function(argument))
+        return result
 
     return cached
 

@@ -1,7 +1,7 @@
 """The built-in templates and the operator's blocks. Whatever either prints stays one word of HAProxy's file."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -50,7 +50,13 @@ def literal(value: Any) -> Any:
     return Literal(value) if isinstance(value, str) else value
 
 
-_environment = Environment(
+class _BuiltIn(Environment):
+    def make_globals(self, d: MutableMapping[str, Any] | None) -> MutableMapping[str, Any]:
+        """Jinja walks them at every import, and its own ChainMap takes a third of a backend's time for that."""
+        return {**self.globals, **(d or {})}
+
+
+_environment = _BuiltIn(
     loader=PackageLoader("exporter.haproxy"),
     undefined=StrictUndefined,
     trim_blocks=True,

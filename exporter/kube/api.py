@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 from urllib.parse import quote, urlencode
 
 import tenacity
@@ -37,8 +37,7 @@ class NamespaceGone(ApiError):
     """Nothing can be created in the namespace, since it is being deleted or has been."""
 
 
-@frozen
-class Place:
+class Place(NamedTuple):
     """A collection, an object or its subresource."""
 
     kind: str

@@ -8,7 +8,6 @@ import ipaddress
 import json
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from itertools import compress
@@ -83,7 +82,7 @@ def _apply(api: KubeApi, owner: str, uid: str, patch_for: Callable[[Json], _Patc
         body = {"apiVersion": live["apiVersion"], "kind": live["kind"], "metadata": metadata, **patch.fields}
         query = {"fieldManager": patch.manager, "force": str(patch.force).lower()}
         try:
-            api.call("patch", replace(place, subresource=patch.subresource), query, body)
+            api.call("patch", place._replace(subresource=patch.subresource), query, body)
             return True
         except ApiError as error:
             # It was deleted, retyped or edited since it was read, or is an immutable ConfigMap that keeps what it has.
