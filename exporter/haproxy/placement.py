@@ -5,6 +5,7 @@ is a unit that a second process, an annex, can serve: a port with its backends, 
 """
 
 import re
+import sys
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
@@ -119,7 +120,7 @@ def shape_of(section: BackendSection) -> str:
         value, identity = words[0].removeprefix("str(").removesuffix(")"), _identity(section)
         return _field(identity.index(value) + 1) if value in identity else words[0]
 
-    return _IDENTITY.sub(from_map, text)
+    return sys.intern(_IDENTITY.sub(from_map, text))  # Thousands of backends may have one shape.
 
 
 def _identity(section: BackendSection) -> tuple[str, str]:
