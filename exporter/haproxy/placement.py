@@ -5,10 +5,10 @@ is a unit that a second process, an annex, can serve: a port with its backends, 
 """
 
 import re
-import sys
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from exporter.frozen import frozen
@@ -120,7 +120,13 @@ def shape_of(section: BackendSection) -> str:
         value, identity = words[0].removeprefix("str(").removesuffix(")"), _identity(section)
         return _field(identity.index(value) + 1) if value in identity else words[0]
 
-    return sys.intern(_IDENTITY.sub(from_map, text))  # Thousands of backends may have one shape.
+    return _one_copy(_IDENTITY.sub(from_map, text))
+
+
+@lru_cache(_MOST_SHAPES)
+def _one_copy(shape: str) -> str:
+    """Thousands of backends may have one shape. `sys.intern` would keep each for ever on Python 3.12."""
+    return shape
 
 
 def _identity(section: BackendSection) -> tuple[str, str]:

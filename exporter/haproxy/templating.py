@@ -52,7 +52,7 @@ def literal(value: Any) -> Any:
 
 class _BuiltIn(Environment):
     def make_globals(self, d: MutableMapping[str, Any] | None) -> MutableMapping[str, Any]:
-        """Jinja walks them at every import, and its own ChainMap takes a third of a backend's time for that."""
+        """Jinja walks them at each import of each backend's template, which is slow in its own ChainMap."""
         return {**self.globals, **(d or {})}
 
 
