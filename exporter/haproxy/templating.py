@@ -11,7 +11,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from exporter.errors import ExporterError
 from exporter.haproxy.slots import StickyCounters, counters_beside
-from exporter.haproxy.words import word
+from exporter.haproxy.words import format_word, word
 
 # HAProxy reads these as syntax however they are quoted.
 _SYNTAX = re.compile(r"[-!].*|[{}]|if|unless|or|\|\|", re.IGNORECASE)
@@ -41,7 +41,7 @@ def printed(value: Any) -> str:
         raise UnsafeValue(f"the template prints {value!r:.60}, which holds a line break or control character")
     if _SYNTAX.fullmatch(value):
         raise UnsafeValue(f"the template prints {value!r:.60}, which HAProxy would take for a flag or keyword")
-    return word(value if isinstance(value, Literal) else value.replace("%", "%%"))
+    return word(value) if isinstance(value, Literal) else format_word(value)
 
 
 def literal(value: Any) -> Any:
