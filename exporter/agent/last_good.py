@@ -4,7 +4,7 @@ An old route is one that Consul does not have in the form that the agent serves.
 tenant, and it must not stay open when its object has asked for a restriction.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import field, replace
 
 from exporter.consul.client import KeyValue
@@ -13,12 +13,15 @@ from exporter.frozen import frozen
 from exporter.haproxy.memo import Memo
 from exporter.haproxy.reader import Nodes, Reader
 from exporter.model.codec import ROUTE_VERSION, RouteReading, UnreadableDocument, encode
+from exporter.model.match import sharing_a_host
 from exporter.model.published import as_retired, differing_keys, is_retired, json_object, with_drains
 from exporter.model.route import Route, restriction
 
 # A cluster's keys vanish one at a time, in any order. A deletion waits for a pause, to see if the config goes too.
 SETTLE_SECONDS = 3
 _MAX_SETTLE_SECONDS = 30
+# A route is new for longer than a stack waits between writing it and deleting the one that it replaces.
+_NEW_SECONDS = 15
 
 _ABSENT = 0
 
@@ -60,13 +63,14 @@ class LastGood:
         self.served = served
         self.rejected: dict[tuple[str, str], str] = {}  # why HAProxy or a template refuses a key's value
         self._missed_at: dict[str, float] = {}
+        self._arrived_at: dict[str, float] = {}
         self._grace_ends = dict(served.grace_ends)
         self._chosen: Selection | None = None  # the last that was chosen from what Consul has
 
     def choose(self, published: Mapping[str, str] | None, now: float, outdated: Collection[str] = ()) -> Selection:
         """`published` is None until Consul answers. Its `outdated` keys are older than what is served."""
         values = with_drains(self._reader.kv_prefix, published or {})
-        if not outdated and (chosen := self._with_sound_routes(values)):
+        if not outdated and (chosen := self._with_sound_routes(values, now)):
             self._chosen = chosen
         elif current := self._known.next_round(values):
             self._chosen = self._weigh_all(current, now, outdated)
@@ -74,7 +78,7 @@ class LastGood:
             return self._without_consul(is_empty=published is not None)
         return self._chosen
 
-    def _with_sound_routes(self, published: Mapping[str, str]) -> Selection | None:
+    def _with_sound_routes(self, published: Mapping[str, str], now: float) -> Selection | None:
         """The usual change, without weighing the other keys: all was well, and only routes have been written."""
         served = self.served.values
         if self.rejected or not served or self.served is not self._chosen or self.served != Selection(served):
@@ -90,7 +94,13 @@ class LastGood:
                     return None
                 written[key] = known.value
         self._missed_at = {}
+        self._note_arrivals(written, now)
         return Selection(served | written)
+
+    def _note_arrivals(self, keys: Iterable[str], now: float) -> None:
+        served = self.served.values
+        recent = {key: at for key, at in self._arrived_at.items() if now < at + _NEW_SECONDS}
+        self._arrived_at = recent | {key: now for key in keys if served and key not in served}
 
     def _weigh_all(self, current: _Known, now: float, outdated: Collection[str]) -> Selection:
         current, served = self._without_retired(current, self._known.of_all(self.served.values))
@@ -101,6 +111,7 @@ class LastGood:
             if key in gone and key not in self._grace_ends:
                 served.pop(key, None)
         live = current | newer
+        self._note_arrivals(live, now)
         kept = {key: end for key, end in self._deadlines(live, served, now).items() if end > now}
         notes = self._restore_notes(outdated) + self._vanished_notes(kept, served)
 
@@ -177,7 +188,17 @@ class LastGood:
             key: min(latest[served[key].cluster] + self._settle, missed_at + _MAX_SETTLE_SECONDS)
             for key, missed_at in self._missed_at.items()
         }
-        return settling | ends
+        return settling | dict.fromkeys(self._replaced(live, served), now) | ends
+
+    def _replaced(self, live: _Known, served: _Known) -> Iterator[str]:
+        """The deleted routes that must not outrank a new one. A cluster that adds routes is not vanishing.
+
+        A restricted one still waits, since its requests could go to an open route before its own successor comes.
+        """
+        gone, new = _routes_by_cluster(served, self._missed_at), _routes_by_cluster(live, self._arrived_at)
+        for cluster in gone.keys() & new.keys():
+            unrestricted = {key: route for key, route in gone[cluster].items() if not restriction(route)}
+            yield from sharing_a_host(unrestricted, new[cluster].values())
 
     def _restore_notes(self, outdated: Collection[str]) -> list[str]:
         if not outdated:
@@ -229,6 +250,14 @@ class LastGood:
             return new
         notes.append(f"{key} {'keeps its last good form' if last else 'is left out'}: {problem}")
         return last
+
+
+def _routes_by_cluster(values: _Known, keys: Iterable[str]) -> dict[str, dict[str, Route]]:
+    routes: dict[str, dict[str, Route]] = {}
+    for key in keys:
+        if (known := values.get(key)) and known.route:
+            routes.setdefault(known.cluster, {})[key] = known.route
+    return routes
 
 
 class _KnownValues:

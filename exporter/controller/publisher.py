@@ -254,7 +254,7 @@ class FollowUp:
                 sweep_at = time.monotonic() + SWEEP_SECONDS
             with _left_to_the_next_pass():
                 plan = run and (run.plan if is_sweep else newest_part(run.plan))
-                due = _known_statuses(plan, writer.skipped, loading) if plan else []
+                due = _known_statuses(plan, writer.skipped, loading, writer.replacing) if plan else []
                 untried = [change for change in due if change != tried.get(change.owner)]
                 tried = ({} if is_sweep else tried) | {change.owner: change for change in due}
                 self._write_statuses(untried)
@@ -337,9 +337,15 @@ class FollowUp:
             make_status_changes(self.cluster(), changes)
 
 
-def _known_statuses(plan: Plan, unwritten_keys: Collection[str], loading_keys: Collection[str]) -> list[StatusChange]:
-    """Those whose routes are written, and that need no address from a cloud. An address also waits to be served."""
+def _known_statuses(
+    plan: Plan, unwritten_keys: Collection[str], loading_keys: Collection[str], replacing_keys: frozenset[str]
+) -> list[StatusChange]:
+    """Those whose routes are written, and that need no address from a cloud.
+
+    An address also waits to be served, and so do the conditions of a route for which a deleted one may still answer.
+    """
     unserved_keys = {*unwritten_keys, *loading_keys}
+    unaccepted_keys = {*unwritten_keys, *replacing_keys.intersection(loading_keys)}
     # Leaving out early what is shown already keeps the cost of each plan small.
     statuses = (status for status in plan.statuses if status.addresses != status.subject.status.addresses)
     due = replace(
@@ -349,7 +355,7 @@ def _known_statuses(plan: Plan, unwritten_keys: Collection[str], loading_keys: C
         gateway_statuses=tuple(
             status
             for status in plan.gateway_statuses
-            if not status.is_shown and not any(key in unwritten_keys for key in status.after_keys)
+            if not status.is_shown and unaccepted_keys.isdisjoint(status.after_keys)
         ),
     )
     return status_changes(tuple(wanted_statuses(due, {})), lambda _reference: None)

@@ -26,14 +26,19 @@ from exporter.consul.reading import (
 from exporter.consul.transactions import Outdated, Write, commit, make_deletions
 from exporter.controller.leader import Leadership
 from exporter.controller.work import as_stored, unwritten
+from exporter.model.codec import decode_claims
 from exporter.model.keys import belongs_to_cluster, config_key, leader_key, parse_key, watch_lock_key
+from exporter.model.match import sharing_a_host
 from exporter.model.published import Change, Entry, Instance, Published, differing_keys
+from exporter.model.route import Route
 from exporter.model.settings import Settings
 from exporter.pipeline import Run
 from exporter.planner.result import Plan
 
 # Clients come as soon as an object shows an address, so running agents get this long to load its new route first.
 LOADING_SECONDS = 1
+# A route that replaces another also waits for that one's deletion, which follows after a pause.
+REPLACING_SECONDS = 2
 
 
 class ConsulMirror:
@@ -167,6 +172,9 @@ class KeyWriter:
         self._reserved: set[str] = set()  # those that the engine is going to borrow
         self.skipped: frozenset[str] = frozenset()  # due in the newest plan, but on loan
         self._loaded_at: dict[str, float] = {}
+        self.replacing: frozenset[str] = (
+            frozenset()
+        )  # the new keys for which a deleted route may answer while they load
 
     @property
     def loading(self) -> dict[str, float]:
@@ -181,7 +189,8 @@ class KeyWriter:
             self._newest = self._newest if plan.blocked_by("stop", "stop-up") else plan
             self.skipped = frozenset(change.key for change in due if change.key in self._lent)
             due = [change for change in due if change.key not in self._lent]
-            due.sort(key=lambda change: _writing_order(plan.settings, change.key))
+            # A route comes after the config and the groups that it names.
+            due.sort(key=lambda change: _is_route(plan.settings, change.key))
             writes = [self._write_of(change.key, plan.entries[change.key], published) for change in due]
             try:
                 if writes:
@@ -190,10 +199,16 @@ class KeyWriter:
                 self._mirror.reload(client)
                 raise
             if published.agents and (new := [change.key for change in due if change.action == "create"]):
-                now = time.monotonic()
-                earlier = {key: at for key, at in self._loaded_at.items() if at > now}
-                self._loaded_at = earlier | dict.fromkeys(new, now + LOADING_SECONDS)
+                self._start_loading(new, _replacing(new, plan, published))
             return due
+
+    def _start_loading(self, new: Iterable[str], replacing: Collection[str]) -> None:
+        now = time.monotonic()
+        earlier = {key: at for key, at in self._loaded_at.items() if at > now}
+        self.replacing = self.replacing.intersection(earlier).union(replacing)
+        self._loaded_at = earlier | {
+            key: now + (REPLACING_SECONDS if key in replacing else LOADING_SECONDS) for key in new
+        }
 
     def ready(self, plan: Plan) -> Plan:
         """The plan without the deletions that a newer one has taken back, or that must wait for the engine."""
@@ -281,7 +296,17 @@ class Loan:
                 self._writer.take_back({key})
 
 
-def _writing_order(settings: Settings, key: str) -> bool:
-    """A route comes after the config and the groups that it names."""
+def _replacing(new: Iterable[str], plan: Plan, published: Published) -> set[str]:
+    """Those of the new keys that share a host with a route that the plan deletes."""
+
+    def routes(entries: Mapping[str, Entry], keys: Iterable[str]) -> dict[str, Route]:
+        of_routes = (key for key in keys if _is_route(plan.settings, key))
+        return {key: route for key in of_routes if (route := decode_claims(entries[key].value))}
+
+    going = routes(published.entries, (change.key for change in plan.changes if change.action == "delete"))
+    return sharing_a_host(routes(plan.entries, new), going.values()) if going else set()
+
+
+def _is_route(settings: Settings, key: str) -> bool:
     place = parse_key(settings.kv_prefix, key)
     return place is not None and place.part == "routes"

@@ -188,6 +188,28 @@ def gateway_sites_for(listeners: Container[str | None], host: str | None) -> lis
     return next((names[: place + 1] for place, name in enumerate(names) if name in listeners), [])
 
 
+def sharing_a_host(routes: Mapping[str, Route], others: Iterable[Route]) -> set[str]:
+    """The keys of those `routes` whose requests one of `others`, of their own namespace, may answer, or the reverse."""
+
+    def sites(route: Route, with_broader: bool) -> Iterator[tuple[object, ...]]:
+        for listener in route.listeners:
+            hostname = listener.gateway.hostname if listener.gateway else None
+            for host in {rule.host or hostname for rule in listener.rules}:
+                for name in gateway_names_for(host) if with_broader else [host]:
+                    yield route.namespace, listener.address, listener.port, name
+
+    named: set[tuple[object, ...]] = set()
+    covering: set[tuple[object, ...]] = set()
+    for other in others:
+        named.update(sites(other, False))
+        covering.update(sites(other, True))
+    return {
+        key
+        for key, route in routes.items()
+        if not (covering.isdisjoint(sites(route, False)) and named.isdisjoint(sites(route, True)))
+    }
+
+
 def gateway_key_of(rule: Rule, listener_hostname: str | None) -> RuleKey:
     when = rule.when if rule.when != Conditions() else None
     return path_key(rule.host or listener_hostname, rule.match, rule.path)._replace(when=when)

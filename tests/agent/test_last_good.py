@@ -10,7 +10,7 @@ from exporter.agent.last_good import LastGood, Selection
 from exporter.haproxy.reader import Reader
 from exporter.model.published import as_retired, standings
 from tests.builders import PREFIX, endpoint_slice, ingress, service
-from tests.rig.balancer import ROOT, group, route, route_key
+from tests.rig.balancer import ROOT, group, ingress_route, route, route_key, rule
 
 WEB = route_key("web")
 
@@ -36,6 +36,48 @@ def test_a_deleted_route_goes_after_a_short_pause(rig, see):
     assert see(rig.cluster(), 13).values == rig.cluster()
     see(rig.cluster() | route("web", 1), 14)
     assert see(rig.cluster(), 20).review_at == 23
+
+
+def on_host(name, host, path="/", **fields):
+    return ingress_route(name, rule("web", host, path), backends={"web": 1}, **fields)
+
+
+@pytest.mark.parametrize("seconds_early", [10, 0, -1])
+@pytest.mark.parametrize(
+    ("old", "new", "makes_way"),
+    [
+        (on_host("old", "a.test", "/api"), on_host("new", "a.test"), True),
+        (on_host("old", "a.test"), on_host("new", "*.test"), True),
+        (on_host("old", None), on_host("new", "a.test"), True),
+        (on_host("old", "a.test"), on_host("new", "b.test"), False),
+        (on_host("old", "a.test", "/api"), on_host("new", "a.test", namespace="blog"), False),
+        (on_host("old", "a.test", "/api"), on_host("new", "a.test", cluster="b"), False),
+        (on_host("old", "a.test", "/admin", source_ranges=("10.0.0.0/8",)), on_host("new", "a.test"), False),
+    ],
+)
+def test_a_deleted_route_makes_way_at_once_for_a_new_one_on_its_host(rig, see, old, new, makes_way, seconds_early):
+    rest = rig.cluster("a") | rig.cluster("b")
+    see(rest | old, 1)
+    if seconds_early > 0:
+        see(rest | old | new, 100 - seconds_early)
+    elif seconds_early < 0:
+        see(rest, 100 + seconds_early)
+    assert see(rest | new, 100).values == rest | new | ({} if makes_way else old)
+
+
+@pytest.mark.parametrize("arrives", [1, 50])
+def test_a_route_that_is_not_new_hastens_no_deletion(rig, see, arrives):
+    old, other = on_host("old", "a.test", "/api"), on_host("other", "a.test")
+    see(rig.cluster() | old | (other if arrives == 1 else {}), 1)
+    see(rig.cluster() | old | other, arrives)
+    assert see(rig.cluster() | other, 2 if arrives == 1 else 100).values == rig.cluster() | old | other
+
+
+def test_a_vanished_cluster_keeps_its_routes_beside_a_new_one(rig, see):
+    old, new = on_host("old", "a.test", "/api"), on_host("new", "a.test")
+    see(rig.cluster("a") | rig.cluster("b") | old, 1)
+    see(rig.cluster("b"), 2)
+    assert see(rig.cluster("a") | rig.cluster("b") | new, 3).values.items() >= (old | new).items()
 
 
 def test_a_stream_of_deletions_cannot_hold_a_route_for_ever(rig, see):
