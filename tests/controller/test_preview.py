@@ -94,6 +94,47 @@ def test_both_previews_name_the_same_changes_and_ours_writes_nothing(project, ku
     assert "a guard holds" in held and named(held) != steps
 
 
+@pytest.mark.parametrize("seed", [1])
+def test_both_previews_agree_after_any_mix_of_changes(project, kube, consul, seed):
+    draw, editions, seen = random.Random(seed), dict.fromkeys(range(12), 0), set()
+
+    def write(number):
+        editions[number] = (editions.get(number, 0) + 1) % 8
+        kube.apply(*application(number, editions[number]))
+
+    def delete(number):
+        for body in application(number, editions.pop(number)):
+            kube.delete(body["kind"], body["metadata"]["name"], "shop")
+
+    def some_key():
+        return draw.choice(sorted(key for key in consul.values() if re.search("/(routes|groups|services)/", key)))
+
+    def spoil(key):
+        consul.put(key, consul.values()[key] + " ", consul.entries()[key].flags)
+
+    changes = [
+        lambda: write(draw.randrange(24)),
+        lambda: write(draw.choice(sorted(editions))),
+        lambda: delete(draw.choice(sorted(editions))),
+        lambda: kube.apply(node(f"n{(number := draw.randrange(1, 5))}", f"127.0.{draw.randrange(2)}.{number + 1}")),
+        lambda: consul.delete(some_key()),
+        lambda: spoil(some_key()),
+        lambda: stack.configure(weight=draw.randrange(1, 100)),
+    ]
+    kube.apply(node("n1", "127.0.0.2"), *(body for number in editions for body in application(number)))
+    stack = project.stack("prod", EVERYTHING)
+    stack.cli("sync")
+    for size in (1, 2, 4, 4, 8, 8):
+        for change in draw.choices(changes, k=size):
+            change()
+        ours = stack.cli("preview").stdout
+        assert FULL not in ours and named(ours) == named(stack.preview("--diff", "--suppress-outputs").stdout)
+        seen.update(named(ours).values())
+        if draw.random() < 0.5:  # Otherwise the next changes come on top of these.
+            stack.cli("sync", check=False)
+    assert seen >= {"create", "update", "delete"}
+
+
 def test_it_says_why_it_runs_the_whole_program_and_passes_the_overlay_on(project, kube, monkeypatch):
     kube.apply(node("n1", "127.0.0.2"))
     stack = project.stack("prod", {"clusterId": "prod"})

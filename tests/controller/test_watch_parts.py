@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from datetime import UTC, datetime
 from types import SimpleNamespace
 
@@ -17,13 +18,13 @@ from exporter.controller.caches import ApiSource
 from exporter.controller.engine import Lock
 from exporter.controller.informer import Store
 from exporter.controller.leader import EngineRun, Handover, Presence, is_known_dead, parse_record
-from exporter.controller.publisher import deletions_due
+from exporter.controller.publisher import _known_statuses, deletions_due
 from exporter.controller.watch import Batch
 from exporter.controller.write_through import ConsulMirror, KeyWriter
 from exporter.http_clients import Backoff
 from exporter.model.kinds import decode
 from exporter.model.objects import Snapshot
-from exporter.model.published import Published, StackState
+from exporter.model.published import Agent, Published, StackState
 from exporter.planner.phases import Inputs, make_plan
 from exporter.stack_config import config_from
 from tests.builders import (
@@ -42,6 +43,7 @@ from tests.builders import (
 from tests.controller.helpers import EDGE
 from tests.planner.routing import NODES, exported, plan_edge
 from tests.sandbox import FaultProxy
+from tests.sources.gateways import gateway, gateway_class, route
 from tests.waiting import wait_for
 
 
@@ -84,6 +86,38 @@ def test_a_few_deletions_are_quick_and_a_stream_of_them_reaches_the_guard_whole(
     assert deletions_due(stream) == 10
 
 
+def leading(consul):
+    """What a writer needs of a leader."""
+    session = consul.request("PUT", "/v1/session/create", {"LockDelay": "0s"})["ID"]
+    assert consul.request("PUT", f"/v1/kv/lock?acquire={session}", "")
+    return SimpleNamespace(held_lock=lambda: ("lock", session))
+
+
+def test_a_route_is_not_shown_as_accepted_while_a_deleted_one_may_answer_for_it(consul):
+    def write(**hosts):
+        routes = (route(f"shop/{name}", hostnames=[host]) for name, host in hosts.items())
+        objects = [*NODES, service("shop/web", 30001, exported=False), gateway_class(), gateway(), *routes]
+        published = replace(mirror.published, agents={"one": agent})
+        plan = plan_for(objects, published, uid="uid", balancers={"edge": EDGE}, pools={"edge": ["198.51.100.8/29"]})
+        writer.write(
+            client, SimpleNamespace(plan=plan, inputs=SimpleNamespace(published=published, stack=StackState()))
+        )
+        return plan
+
+    def accepted(plan, loading):
+        owners = (change.owner for change in _known_statuses(plan, (), loading, writer.replacing))
+        return {owner.rpartition("/")[2] for owner in owners if owner.startswith("HTTPRoute/")}
+
+    agent = Agent(balancer="edge", host="one", version="1", formats=(1, 2, 3), index=1)
+    client, mirror = ConsulClient(ConsulConnection(consul.url)), ConsulMirror(plan_for(NODES).settings)
+    writer = KeyWriter(mirror, leading(consul))
+    plan = write(old="a.test", kept="b.test")
+    assert accepted(plan, plan.entries) == {"old", "kept"}
+    plan = write(new="a.test", kept="b.test", beside="b.test")
+    assert accepted(plan, plan.entries) == {"kept", "beside"}
+    assert accepted(plan, ()) == {"new", "kept", "beside"}
+
+
 def test_a_key_that_the_engine_is_about_to_write_is_deleted_only_afterwards(consul):
     def write(*names):
         objects = [node("n1", "127.0.0.2"), *(service(f"shop/{name}", 30000 + ord(name)) for name in names)]
@@ -93,10 +127,8 @@ def test_a_key_that_the_engine_is_about_to_write_is_deleted_only_afterwards(cons
         return plan
 
     client, woken = ConsulClient(ConsulConnection(consul.url)), []
-    session = consul.request("PUT", "/v1/session/create", {})["ID"]
-    consul.request("PUT", f"/v1/kv/lock?acquire={session}", "")
     mirror = ConsulMirror(plan_for([node("n1", "127.0.0.2")]).settings)
-    writer = KeyWriter(mirror, SimpleNamespace(held_lock=lambda: ("lock", session)), lambda: woken.append(True))
+    writer = KeyWriter(mirror, leading(consul), lambda: woken.append(True))
     write("a", "b", "c")
     with writer.lending() as loan:
         assert loan.reserve(key_of("shop-a"))

@@ -1,4 +1,4 @@
-"""Runs the procedures of docs/operating.md as they are written, while requests go through HAProxy."""
+"""Runs the procedures of the manual as they are written, while requests go through HAProxy."""
 
 import contextlib
 import re
@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.sandbox import ROOT
 
 
-def steps(heading, language="sh"):
+def steps(heading, language="sh", page="operating"):
     """The code blocks under a heading of the page, in order."""
-    page = (ROOT / "docs/operating.md").read_text()
-    (section,) = re.findall(rf"^#+ {re.escape(heading)}\n(.*?)(?=^#+ |\Z)", page, re.MULTILINE | re.DOTALL)
+    text = (ROOT / f"docs/{page}.md").read_text()
+    (section,) = re.findall(rf"^#+ {re.escape(heading)}\n(.*?)(?=^#+ |\Z)", text, re.MULTILINE | re.DOTALL)
     return re.findall(rf"^ *```{language}\n(.*?)^ *```$", section, re.MULTILINE | re.DOTALL)
 
 

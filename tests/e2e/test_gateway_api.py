@@ -11,7 +11,9 @@ from exporter.scaffold import access
 from tests.builders import PREFIX, service
 from tests.controller.helpers import Replica
 from tests.e2e.helpers import NODES, plan
-from tests.sandbox import ROOT, KubeServer, Project
+from tests.e2e.procedures import requests_to, run_step, steps
+from tests.rig.servers import eventually
+from tests.sandbox import ROOT, KubeServer, Project, free_port
 from tests.sources.gateways import gateway, gateway_class, reference, route
 
 CRDS = ROOT / ".tools/conformance/crds/standard"
@@ -53,9 +55,13 @@ def stack(cluster, consul, tmp_path):
     project.close()
 
 
-def install(cluster):
+def install_crds(cluster):
     cluster.kubectl("apply", "--server-side", "--filename", CRDS)
     cluster.kubectl("wait", "--for=condition=Established", "crd", "--all")
+
+
+def install(cluster):
+    install_crds(cluster)
     front = gateway(infrastructure={"labels": {"team": "edge"}})
     cluster.apply(gateway_class(), front, route("shop/site", parents=[]))
     path = "/apis/gateway.networking.k8s.io/v1/namespaces/shop/httproutes/site/status"
@@ -105,3 +111,30 @@ def test_watch_picks_up_crds_that_appear_and_deletes_nothing_when_they_cannot_be
     cluster.kubectl("delete", "crd", crd)
     refused = stack.cli("sync", check=False)
     assert refused.returncode and "cannot be listed" in refused.output and SITE in consul.values()
+
+
+def test_an_ingress_moves_to_a_gateway_by_the_page_and_no_request_fails(cluster, stack, consul, live):
+    host, move, port = "shop.example.net", "Moving an Ingress to a Gateway", free_port()
+    (example,), (before,) = steps("A first Gateway", "yaml", "gateways"), steps(move, "yaml", "gateways")
+    install_crds(cluster)
+    cluster.apply(yaml.safe_load(before))
+    for address in ("127.0.1.1", "127.0.1.2"):
+        live.app("web", address, 30001)
+    edge = {"address": live.http[0], "httpPort": live.http[1], "httpsPort": live.https[1]}
+    stack.configure(balancers={"edge": edge}, pools={"edge": ["127.0.7.16/29"]})
+    stack.init()
+    watch = Replica(stack)
+    live.agent().ready()
+    watch.until(lambda: consul.values(f"{PREFIX}/agents/") and live.get(host).name == "web")
+
+    with requests_to(live, host) as at_the_ingress:
+        of_the_class, front, site = yaml.safe_load_all(example)
+        front["spec"]["listeners"][0]["port"] = port
+        cluster.apply(of_the_class, front, site)
+        where = watch.until(lambda: run_step(stack, steps(move, page="gateways")[0]).stdout), port
+        eventually(lambda: live.count(1, host, where) == {"web": 1})
+    with requests_to(live, host, where=where) as at_the_gateway:
+        cluster.delete("Ingress", "site", "shop")
+        watch.until(lambda: live.get(host).status == 404)
+    assert set(at_the_ingress) == set(at_the_gateway) == {"web"}
+    watch.stop()
