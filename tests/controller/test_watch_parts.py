@@ -88,9 +88,9 @@ def test_a_few_deletions_are_quick_and_a_stream_of_them_reaches_the_guard_whole(
 
 def leading(consul):
     """What a writer needs of a leader."""
-    session = consul.request("PUT", "/v1/session/create", {"LockDelay": "0s"})["ID"]
-    assert consul.request("PUT", f"/v1/kv/lock?acquire={session}", "")
-    return SimpleNamespace(held_lock=lambda: ("lock", session))
+    session = consul.request("PUT", "/v1/session/create", {})["ID"]
+    assert consul.request("PUT", f"/v1/kv/lock-{session}?acquire={session}", "")
+    return SimpleNamespace(held_lock=lambda: (f"lock-{session}", session))
 
 
 def test_a_route_is_not_shown_as_accepted_while_a_deleted_one_may_answer_for_it(consul):

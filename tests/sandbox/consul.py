@@ -101,9 +101,10 @@ class ConsulServer(Server):
         self.request("DELETE", f"/v1/kv/{quote(key)}{'?recurse' if recurse else ''}")
 
     def reset(self):
+        # The keys go first: one that loses its session cannot be locked again for 15 s.
+        self.delete("", recurse=True)
         for session in self.request("GET", "/v1/session/list"):
             self.request("PUT", f"/v1/session/destroy/{session['ID']}")
-        self.delete("", recurse=True)
         for service in self.request("GET", "/v1/agent/services"):
             self.request("PUT", f"/v1/agent/service/deregister/{quote(service)}")
         for node in self.request("GET", "/v1/catalog/nodes"):
