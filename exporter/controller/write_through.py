@@ -172,9 +172,7 @@ class KeyWriter:
         self._reserved: set[str] = set()  # those that the engine is going to borrow
         self.skipped: frozenset[str] = frozenset()  # due in the newest plan, but on loan
         self._loaded_at: dict[str, float] = {}
-        self.replacing: frozenset[str] = (
-            frozenset()
-        )  # the new keys for which a deleted route may answer while they load
+        self.replacing: frozenset[str] = frozenset()  # new keys, for which a deleted route may still answer
 
     @property
     def loading(self) -> dict[str, float]:

@@ -175,22 +175,10 @@ def passed_through(rules: Mapping[RuleKey, _R], hosts: Container[str], host: str
     return None
 
 
-def gateway_names_for(host: str | None) -> list[str | None]:
-    """The hostnames that cover a host or a wildcard on a Gateway, the most specific first. None covers them all."""
-    labels = host.split(".") if host else []
-    wildcards = (".".join(["*", *labels[start:]]) for start in range(1, len(labels)))
-    return list(dict.fromkeys([host or None, *wildcards, None]))
-
-
-def gateway_sites_for(listeners: Container[str | None], host: str | None) -> list[str | None]:
-    """The hosts whose rules a request tries, in order. The last is its listener's. Empty if no listener takes it."""
-    names = gateway_names_for(host)
-    return next((names[: place + 1] for place, name in enumerate(names) if name in listeners), [])
-
-
 def sharing_a_host(routes: Mapping[str, Route], others: Iterable[Route]) -> set[str]:
     """The keys of those `routes` whose requests one of `others`, of their own namespace, may answer, or the reverse."""
 
+    # A Gateway's wildcards are the broader ones, so they do for every route.
     def sites(route: Route, with_broader: bool) -> Iterator[tuple[object, ...]]:
         for listener in route.listeners:
             hostname = listener.gateway.hostname if listener.gateway else None
@@ -208,6 +196,19 @@ def sharing_a_host(routes: Mapping[str, Route], others: Iterable[Route]) -> set[
         for key, route in routes.items()
         if not (covering.isdisjoint(sites(route, False)) and named.isdisjoint(sites(route, True)))
     }
+
+
+def gateway_names_for(host: str | None) -> list[str | None]:
+    """The hostnames that cover a host or a wildcard on a Gateway, the most specific first. None covers them all."""
+    labels = host.split(".") if host else []
+    wildcards = (".".join(["*", *labels[start:]]) for start in range(1, len(labels)))
+    return list(dict.fromkeys([host or None, *wildcards, None]))
+
+
+def gateway_sites_for(listeners: Container[str | None], host: str | None) -> list[str | None]:
+    """The hosts whose rules a request tries, in order. The last is its listener's. Empty if no listener takes it."""
+    names = gateway_names_for(host)
+    return next((names[: place + 1] for place, name in enumerate(names) if name in listeners), [])
 
 
 def gateway_key_of(rule: Rule, listener_hostname: str | None) -> RuleKey:

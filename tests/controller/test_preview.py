@@ -94,9 +94,8 @@ def test_both_previews_name_the_same_changes_and_ours_writes_nothing(project, ku
     assert "a guard holds" in held and named(held) != steps
 
 
-@pytest.mark.parametrize("seed", [1])
-def test_both_previews_agree_after_any_mix_of_changes(project, kube, consul, seed):
-    draw, editions, seen = random.Random(seed), dict.fromkeys(range(12), 0), set()
+def test_both_previews_agree_after_any_mix_of_changes(project, kube, consul):
+    draw, editions, seen = random.Random(1), dict.fromkeys(range(12), 0), set()
 
     def write(number):
         editions[number] = (editions.get(number, 0) + 1) % 8
