@@ -201,7 +201,7 @@ class _Loop:
         # The latest reading, and how often Consul has gone back so far. The loop may skip readings, but not that.
         self._latest: tuple[Reading[KeyValue] | None, int] = (None, 0)
         self._times_back = 0
-        self._stopping = self.is_restarting = False
+        self._stopping = self.is_restarting = self._should_be_serving = False
         self._problem: str | None = None
         self._logged: set[str] = set()
         self._due = self._updated_at = self._update_seconds = 0.0
@@ -217,7 +217,6 @@ class _Loop:
         self._follower.start()
         self._installer.look_at_udp_servers()
         looked_at = forgave_at = tried_at = time.monotonic()
-        was_serving = False
         while not self._stopping:
             wanted = self._wait_for_changes()
             now = time.monotonic()
@@ -227,7 +226,7 @@ class _Loop:
             if now > looked_at + _FOLDER_SECONDS * (2 if wanted else 1):
                 looked_at = now
                 wanted = any([self._installer.look_at_folders(), self._installer.look_at_udp_servers(), wanted])
-            died = was_serving and not self._runner.serving
+            died = self._should_be_serving and not self._runner.serving
             if (died or self._has_lost_annex()) and now > tried_at + 1:
                 log.warning("HAProxy has ended; starting it again")
                 wanted = True
@@ -235,7 +234,6 @@ class _Loop:
                 tried_at = now
                 self._update()
                 _give_memory_back()
-                was_serving = self._runner.serving
             elif died:
                 continue  # keepalived keeps the addresses unless the restart fails
             self._tend()
@@ -314,7 +312,9 @@ class _Loop:
             problem = " ".join(filter(None, [problem, _attempt(installer.start_current)])) or None
             if self._runner.serving:
                 self._wakes.put(None)  # The files may be older than what HAProxy was last given at run time.
-        now = time.monotonic()
+        now, is_serving = time.monotonic(), self._runner.serving
+        # An update that went well has left HAProxy running, although it may have died since.
+        self._should_be_serving = is_serving or (not problem and installer.rendered is not None)
         if installer.reloads != reloads:
             self._updated_at, self._update_seconds = time.time(), now - started
             self._burst_until = now + _AFTER_RELOAD_SECONDS
@@ -325,7 +325,7 @@ class _Loop:
             if problem != self._problem:
                 log.error("%s", problem)
             self._failures += 1
-            self._due = now + min(self._backoff.next_delay(), math.inf if self._runner.serving else _BLOCKED_SECONDS)
+            self._due = now + min(self._backoff.next_delay(), math.inf if is_serving else _BLOCKED_SECONDS)
         else:
             reviews = filter(None, [installer.served.review_at, installer.rewind.history.until])
             wait = min(reviews, default=math.inf) - time.time() if reading else math.inf

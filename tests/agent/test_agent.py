@@ -5,6 +5,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import threading
 from collections import Counter
 from http.client import HTTPConnection
@@ -185,6 +186,32 @@ def test_haproxy_is_restarted_and_taken_over_and_stopped(live):
     [last] = agent.children("haproxy")
     assert agent.stop() == 0
     assert started_at(last) is None
+    assert "Traceback" not in agent.log
+
+
+KILLING_THE_FIRST_HAPROXY = """
+import signal
+from exporter.agent.installer import Installer
+from exporter.cli.main import main
+
+def commit_and_kill(installer, *arguments, commit=Installer._commit):
+    commit(installer, *arguments)
+    Installer._commit = commit
+    installer._runner._haproxies._main.program.send_signal(signal.SIGKILL)
+    installer._runner._haproxies._main.program.wait(20)
+
+Installer._commit = commit_and_kill
+main()
+"""
+
+
+def test_an_haproxy_that_dies_before_its_update_has_ended_is_restarted(live):
+    live.publish(live.cluster(), route("web", live.app("web").port))
+    port = free_port()
+    _, *arguments = live.command("--listen", f"127.0.0.1:{port}")
+    command = [sys.executable, "-c", KILLING_THE_FIRST_HAPROXY, *arguments]
+    agent = live.run(command, port, {"CONSUL_HTTP_ADDR": live.consul.address})
+    eventually(lambda: "HAProxy has ended" in agent.log and live.get().name == "web")
     assert "Traceback" not in agent.log
 
 
