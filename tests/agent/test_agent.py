@@ -190,7 +190,7 @@ def test_haproxy_is_restarted_and_taken_over_and_stopped(live):
 
 
 KILLING_THE_FIRST_HAPROXY = """
-import signal
+import signal, sys
 from exporter.agent.installer import Installer
 from exporter.cli.main import main
 
@@ -201,16 +201,14 @@ def commit_and_kill(installer, *arguments, commit=Installer._commit):
     installer._runner._haproxies._main.program.wait(20)
 
 Installer._commit = commit_and_kill
+del sys.argv[0]
 main()
 """
 
 
 def test_an_haproxy_that_dies_before_its_update_has_ended_is_restarted(live):
     live.publish(live.cluster(), route("web", live.app("web").port))
-    port = free_port()
-    _, *arguments = live.command("--listen", f"127.0.0.1:{port}")
-    command = [sys.executable, "-c", KILLING_THE_FIRST_HAPROXY, *arguments]
-    agent = live.run(command, port, {"CONSUL_HTTP_ADDR": live.consul.address})
+    agent = live.agent(wrapper=[sys.executable, "-c", KILLING_THE_FIRST_HAPROXY])
     eventually(lambda: "HAProxy has ended" in agent.log and live.get().name == "web")
     assert "Traceback" not in agent.log
 
