@@ -49,7 +49,7 @@ class Patcher:
     """Belongs to one HAProxy process, and remembers which of its servers are waiting to be deleted."""
 
     def __init__(self, head: str = "") -> None:
-        self._defaults = _DEFAULT_SERVER.findall(head)
+        self._defaults = _DEFAULT_SERVER.findall(head.partition("\ndefaults\n")[2])
         self._retiring: dict[str, _Retiring] = {}  # by backend/server
         self._moved: dict[str, str] = {}  # the backend/server in HAProxy, where it is not that of the files
         self._numbers = count(1)

@@ -212,7 +212,7 @@ def alerts_in(output: list[str]) -> list[str]:
 def _sections_named(alert: str, lines: list[str]) -> list[str]:
     if place := re.search(r"haproxy\.cfg:(\d+)", alert):
         heading = next((line for line in reversed(lines[: int(place[1])]) if line[:1].isalpha()), "")
-        return heading.split()[1:]
+        return heading.split()[1:2]
     return re.findall(r"[-\w.]+(?::[-\w.]*)+", alert)
 
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from exporter.frozen import frozen
 from exporter.haproxy.filters import FilterLines, filter_lines
-from exporter.haproxy.memo import once_for_each
+from exporter.haproxy.memo import once_for_each, one_copy
 from exporter.haproxy.reader import ClusterRoute, Nodes
 from exporter.model.features import Filter, Limit, StripPrefix, UrlChange
 from exporter.model.route import Backend, Route
@@ -206,11 +206,12 @@ class ClusterPart:
         """A name for each thing that may keep a client out. An attribute may be an allow list."""
         attributes = self.source.route.attributes
         admitting = (given for given in self.handling.filters if given.restricts and not isinstance(given, Limit))
-        return frozenset(
+        names = frozenset(
             [f"ranges:{ranges.name}" for ranges in self.handling.ranges]
             + [f"filter:{digest(given.model_dump_json())}" for given in admitting]
             + [f"attribute:{digest(name, json.dumps(value, sort_keys=True))}" for name, value in attributes.items()]
         )
+        return one_copy(names)
 
     @cached_property
     def nodes(self) -> Nodes | None:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from functools import wraps
+from functools import lru_cache, wraps
 from typing import Any, TypeVar, cast
 
 K = TypeVar("K")
@@ -40,6 +40,16 @@ def once_for_each(function: Callable[[K], T]) -> Callable[[K], T]:
         return result
 
     return cached
+
+
+def one_copy(value: T) -> T:
+    """An equal one that was seen lately, since thousands of routes may have it. `sys.intern` would never forget one."""
+    return cast(T, _first_seen(cast(Hashable, value)))
+
+
+@lru_cache(256, typed=True)
+def _first_seen(value: Hashable) -> Hashable:
+    return value
 
 
 def united(mappings: Iterable[Mapping[K, T]]) -> dict[K, T]:

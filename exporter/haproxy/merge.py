@@ -94,7 +94,7 @@ class Clashes:
         ):
             source = entrant.source
             lost: set[tuple[int, int | None]] = set()
-            for place, needs in enumerate(_needs(source)):
+            for place, needs in enumerate(_needs_in_contests(source)):
                 if take(needs.claims, source):
                     lost |= {(place, number) for number, claims in enumerate(needs.by_rule) if not take(claims, source)}
                 else:
@@ -103,7 +103,6 @@ class Clashes:
                 self.losses[entrant] = frozenset(lost)
 
 
-@once_for_each
 def _needs(source: ClusterRoute) -> list[_Needs]:
     """Clusters with different lists of clients share a rule, since each backend has its own. A UDP port has one."""
     cluster, config, needs = source.cluster, source.config, []
@@ -116,6 +115,9 @@ def _needs(source: ClusterRoute) -> list[_Needs]:
         by_rule = [rule_claims(route, listener, rule, cluster, config) for rule in listener.rules]
         needs.append(_Needs(listener_claims(route, listener, cluster, config), by_rule))
     return needs
+
+
+_needs_in_contests = once_for_each(_needs)  # Each contest is settled again whenever another one changes.
 
 
 def _every_claim(source: ClusterRoute) -> set[Claim]:

@@ -8,17 +8,16 @@ import re
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
-from functools import lru_cache
 from typing import NamedTuple
 
 from exporter.frozen import frozen
 from exporter.haproxy.backends import digest
 from exporter.haproxy.maps import HEADERS, map_text, maps_of
-from exporter.haproxy.memo import once_for_each, united
+from exporter.haproxy.memo import once_for_each, one_copy, united
 from exporter.haproxy.rendering import Rendered
 from exporter.haproxy.sections import ADMIN_SOCKET, BackendSection
 from exporter.haproxy.table import Frontend, Socket
-from exporter.haproxy.templating import render_template
+from exporter.haproxy.templating import SECTION, render_template
 
 Maps = Mapping[str, Mapping[str, str]]
 
@@ -33,10 +32,6 @@ _NOT_FOR_SPARES = re.compile(r"^\s*(stick-table|server|server-template|id)\s", r
 # The variables that a relay sends along with a request.
 _CARRIED = ("rule", "seed", "host", "scheme")
 _READS_FRONTEND = re.compile(r"\b(ssl_(fc|c_)|fc_|fe_|so_id|capture\.|var\((sess|req)\.)")
-_SECTION = re.compile(
-    r"\s*(global|defaults|frontend|backend|listen|peers|log-forward|resolvers|userlist|cache|ring|http-errors|mailers)"
-    r"(\s|$)"
-)
 
 
 class NeedsReload(Exception):
@@ -107,26 +102,20 @@ def relay_to(section: BackendSection, annex: str, is_up: bool) -> BackendSection
     words = f"unix@{annex}/{_relay_socket(section)} send-proxy-v2"
     words += " proto h2 ws h1" if section.backend.http2 and section.mode == "http" else ""
     lines = {annex.replace("/", "-"): words} if is_up else {}
-    return replace(section, name="", head="", servers=[], server_lines=lines)
+    return replace(section, name="", head="", servers=[], relay=lines)
 
 
 @once_for_each
 def shape_of(section: BackendSection) -> str:
     """Its text without its name and its route's. A spare can stand for any backend of its own shape."""
-    text = section.head.replace(f"backend {section.name}\n", f"backend {_SPARE}\n", 1)
+    text = section.head.replace(f"backend {section.name}", f"backend {_SPARE}", 1)
     text = text.replace(f"str({section.name}),map_str(checks.map)", f"str({_SPARE}),map_str(checks.map)")
 
     def from_map(words: re.Match[str]) -> str:
         value, identity = words[0].removeprefix("str(").removesuffix(")"), _identity(section)
         return _field(identity.index(value) + 1) if value in identity else words[0]
 
-    return _one_copy(_IDENTITY.sub(from_map, text))
-
-
-@lru_cache(_MOST_SHAPES)
-def _one_copy(shape: str) -> str:
-    """Thousands of backends may have one shape. `sys.intern` would keep each for ever on Python 3.12."""
-    return shape
+    return one_copy(_IDENTITY.sub(from_map, text))
 
 
 def _identity(section: BackendSection) -> tuple[str, str]:
@@ -266,7 +255,7 @@ def _without_listeners(head: str) -> str:
     """The sockets that the operator's blocks add stay with the main process."""
     kept, listens = [], False
     for line in head.splitlines(keepends=True):
-        if section := _SECTION.match(line):
+        if section := SECTION.match(line):
             listens = section[1] in ("frontend", "listen", "peers", "log-forward")
         is_socket = re.match(r"\s*stats\s+socket\s", line) and f"unix@{ADMIN_SOCKET} " not in line
         if not listens and not is_socket:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,11 +47,17 @@ class BackendSection:
     key: str = ""  # its name within the route
     mode: str = "http"
     head: str = ""  # the text without its servers
-    server_lines: Mapping[str, str] = field(default_factory=dict)  # the words after `server NAME`
+    hashed: bool = False
+    relay: Mapping[str, str] | None = None  # the server that stands for all of them, if another process has the backend
     counter: str | None = None  # the route's key in the table `routes`, if the backend's own counters are not its alone
     check_host: str | None = None  # its entry in checks.map
     operator_lines: tuple[str, ...] = ()
     restrictions: frozenset[str] = frozenset()
+
+    @cached_property
+    def server_lines(self) -> Mapping[str, str]:
+        """The words after `server NAME`. Only a backend that changes needs them."""
+        return self.relay or _server_lines(self.servers, self.hashed)
 
 
 def sections_of(
@@ -108,7 +114,7 @@ def sections_of(
             key=part.backend,
             mode=first.mode,
             head=head,
-            server_lines=lines,
+            hashed=is_hashed(first),
             counter=f"{user.route.object}|{user.cluster}" if counted else None,
             check_host=mapped_host,
             operator_lines=block.lines,

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from exporter.haproxy.backends import ClusterPart, Handling, ranges_of
 from exporter.haproxy.filters import KeepOut, backend_filters, can_apply, patterns_within, rewritten_start
+from exporter.haproxy.memo import one_copy
 from exporter.haproxy.reader import ClusterRoute
 from exporter.haproxy.table import MergedRule, Socket, frontend_name
 from exporter.model.features import (
@@ -278,7 +279,7 @@ def merge_site(wins: Iterable[Win], wildcard: Reach) -> Site:
     if len(guards) > 1 or any(key.is_challenge for _, key in mains):
         rules = {place: replace(rule, guarded=True) for place, rule in rules.items()}
     isolated = any(win.entrant.source.config.isolates_hosts for group in mains.values() for win in group)
-    return Site(rules, own, warnings, isolated)
+    return Site(rules, one_copy(own), warnings, isolated)
 
 
 def _with_certificates(wins: list[Win]) -> list[Win]:

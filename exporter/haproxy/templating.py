@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, MutableMapping
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,10 @@ from exporter.haproxy.words import format_word, word
 
 # HAProxy reads these as syntax however they are quoted.
 _SYNTAX = re.compile(r"[-!].*|[{}]|if|unless|or|\|\|", re.IGNORECASE)
+SECTION = re.compile(
+    r"\s*(global|defaults|frontend|backend|listen|peers|log-forward|resolvers|userlist|cache|ring|http-errors|mailers"
+    r"|fcgi-app|program|crt-store|traces|log-profile|acme)(\s|$)"
+)
 
 
 class UnsafeValue(ValueError):
@@ -65,6 +70,7 @@ _environment = _BuiltIn(
     auto_reload=False,
 )
 _environment.filters["word"] = word
+_environment.filters["before_any_section"] = lambda lines: takewhile(lambda line: not SECTION.match(line), lines)
 
 
 def render_template(template: str, /, **variables: Any) -> str:

@@ -152,6 +152,17 @@ def test_a_route_that_is_edited_again_and_again_loses_only_its_own_oldest_connec
     assert (working(own), working(others)) == ([False, False, True, True, True], [True] * 4)
 
 
+def test_a_services_websocket_ends_with_its_route_although_another_leads_to_the_same_servers(live, steady):
+    gone, staying = (route(name, steady.node_port, backend={"service": "shop/chat"}) for name in ("gone", "staying"))
+    live.publish(gone, staying)
+    start(live, "--close-after", "2")
+    connections = [live.enter_context(_websocket(live, host)) for host in ("gone.test", "staying.test")]
+    assert working(connections) == [True, True]
+    live.consul.delete(*gone)
+    eventually(lambda: not connections[0].works())
+    assert connections[1].works()
+
+
 def test_a_client_that_loses_access_loses_its_connections_in_old_and_new_processes(live, steady):
     sibling = ingress_to("steady/twin", _backend_of(steady, "chat"), "twin.test")
     live.publish(sibling)

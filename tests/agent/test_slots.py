@@ -86,6 +86,18 @@ def test_a_namespace_gets_most_of_the_slots_and_never_all(rig):
         assert rig.get("blog.test").status == 200
 
 
+def test_a_namespaces_services_and_ingresses_have_one_limit(rig):
+    values, _ = tenants(rig)
+    web = rig.app("plain")
+    values |= route("plain", web.port) | route("listed", web.port, source_ranges=("127.0.0.0/8",))
+    rig.haproxy(values, templates=rig.templates(small=SMALL))
+    with contextlib.ExitStack() as held:
+        assert hold(held, [rig.http], many_clients, asking("listed.test", 60), most=30) == 30
+        assert hold(held, [rig.http], many_clients, asking("plain.test", 60)) == 60
+        assert hold(held, [rig.http], many_clients, asking("one.test", 60)) <= SLOTS // 32
+        assert rig.get("blog.test").status == 200
+
+
 def test_a_client_leaves_room_for_the_others_unless_it_is_a_trusted_proxy(rig):
     values, ports = tenants(rig, trusted_proxies=(f"{PROXY}/32",))
     rig.haproxy(values, templates=rig.templates(small=SMALL))

@@ -63,6 +63,21 @@ def test_each_block_takes_effect(rig):
     ]
 
 
+def test_the_defaults_block_reaches_every_backend_and_may_end_with_a_section(rig):
+    port = free_port()
+    block = f"""{{% block defaults %}}
+    http-error status 503 content-type text/plain string resting
+    listen own
+    mode http
+    bind 127.0.0.1:{port}
+    http-request return status 200 content-type text/plain string own
+    {{% endblock %}}"""
+    routes = route("plain", None) | route("listed", None, source_ranges=("127.0.0.0/8",))
+    rig.haproxy(rig.cluster() | routes, templates=rig.templates(own=block))
+    assert [rig.get(host).text for host in ("plain.test", "listed.test")] == ["resting", "resting"]
+    assert fetch(("127.0.0.1", port)).text == "own"
+
+
 @pytest.mark.parametrize("counter", [0, 2])
 def test_a_rate_limit_in_a_backend_still_counts_each_ingress_apart(live, counter):
     """As it did in the first release, which gave every Ingress a backend of its own."""
