@@ -68,7 +68,8 @@ def connection_pool(proxy: str, **options: Any) -> urllib3.PoolManager:
     if parts.scheme in ("socks5", "socks5h"):
         if not find_spec("socks"):
             raise ExporterError(f"the proxy {without_login(proxy)} needs a package: run `pip install PySocks`")
-        from urllib3.contrib.socks import SOCKSProxyManager  # It fails without PySocks, which is optional.
+        # Here, because it fails without PySocks, which is optional.
+        from urllib3.contrib.socks import SOCKSProxyManager  # noqa: PLC0415
 
         # Go always leaves it to the proxy to resolve names.
         return SOCKSProxyManager(parts._replace(scheme="socks5h").geturl(), **options)

@@ -1,22 +1,168 @@
-"""The balancers that `routes` and `explain` look at: as published, or as a stack's next run would leave them."""
+"""The commands about what a balancer serves for all its clusters: `explain`, `routes`, `drain` and `undrain`."""
 
+import json
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from enum import StrEnum
 from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
 
 from exporter.agent.health import fetch_health
-from exporter.cli.planning import Request
+from exporter.cli.options import (
+    Agents,
+    BalancerName,
+    Manifests,
+    Namespace,
+    Offline,
+    OverlayBases,
+    Overlays,
+    Overrides,
+    Stack,
+)
+from exporter.cli.plan import Request
 from exporter.consul.client import ConsulClient
+from exporter.controller.drain import Result
+from exporter.controller.drain import drain as drain_cluster
+from exporter.controller.drain import undrain as undrain_cluster
 from exporter.errors import ExporterError
+from exporter.model.findings import counted, plain
 from exporter.model.keys import balancer_prefix, belongs_to_cluster
 from exporter.pipeline import Run
-from exporter.report.diagnosis import Question, explain_traffic, lacks_host, unserved_askers
-from exporter.report.formats import Line
-from exporter.report.routes import Served, served_balancers
+from exporter.report.diagnosis import (
+    Question,
+    explain_traffic,
+    lacks_host,
+    names_traffic,
+    parse_question,
+    unserved_askers,
+)
+from exporter.report.explain import explain_object
+from exporter.report.formats import Line, print_lines
+from exporter.report.routes import RouteFilter, Served, route_lines, route_rows, served_balancers
 from exporter.stack_config import Config, find_project, load_config
 
+_Timeout = Annotated[int, Option(metavar="SECONDS", min=0, max=3600, help="How long to wait for the agents.")]
 
-def published_fleet(
+
+class _RoutesFormat(StrEnum):
+    table = "table"
+    json = "json"
+
+
+def explain(
+    name: Annotated[
+        str, typer.Argument(metavar="WHAT", help="A URL, host or address, [Kind/]namespace/name or Node/name.")
+    ],
+    stack: Stack = None,
+    overrides: Overrides = None,
+    manifests: Manifests = None,
+    overlay: Overlays = None,
+    overlay_base: OverlayBases = None,
+    namespace: Namespace = "default",
+    offline: Offline = False,
+    agents: Agents = None,
+    balancer: BalancerName = None,
+    address: Annotated[str | None, Option(metavar="IP", help="The address that the URL's host leads to.")] = None,
+    client: Annotated[str | None, Option(metavar="IP", help="The address that the request comes from.")] = None,
+    method: Annotated[str, Option(metavar="NAME", help="The request's method.")] = "GET",
+    header: Annotated[list[str] | None, Option(metavar="'NAME: VALUE'", help="A header of the request.")] = None,
+) -> None:
+    """Say where a request goes and why it fails, or why one object is, or is not, published and served.
+
+    For a URL, host or address it needs only Consul. In a project, it looks for an unserved host in the clusters too.
+
+    \b
+    Examples:
+      service-exporter explain https://shop.example.net/cart --agent lb1.example.net:9180
+      service-exporter explain 192.0.2.7:5432 --client 198.51.100.20
+      service-exporter explain Ingress/shop/storefront --stack prod
+      service-exporter explain Node/worker-3 --stack prod
+    """
+    request = Request(overrides or [], manifests or [], overlay or [], overlay_base or [], namespace, offline)
+    if not names_traffic(name):
+        if address or client or balancer:
+            raise ExporterError("--address, --client and --balancer are for a URL, host or address, not for an object")
+        print_lines(explain_object(request.run(stack), name))
+        return
+    question = parse_question(name, address, client, method, header or [])
+    print_lines(_explain_url(question, request, stack, balancer, agents or []))
+
+
+def routes(
+    balancer: BalancerName = None,
+    namespace: Annotated[str | None, Option("--namespace", "-n", metavar="NAME", help="Only its objects.")] = None,
+    cluster: Annotated[str | None, Option(metavar="ID", help="Only what this cluster has a part in.")] = None,
+    host: Annotated[str | None, Option(metavar="NAME", help="Only this host, with its wildcard, or address.")] = None,
+    agents: Agents = None,
+    output: Annotated[_RoutesFormat, Option("--format", "-o", help="How to print it.")] = _RoutesFormat.table,
+    stack: Stack = None,
+    overrides: Overrides = None,
+) -> None:
+    """List what every cluster serves. Reads only Consul, and needs no project.
+
+    \b
+    Examples:
+      service-exporter routes
+      service-exporter routes --namespace shop --agent lb1.example.net:9180
+      service-exporter routes --set consul:address=consul.example.net:8500 --format json
+    """
+    fleet = _published_fleet(stack, overrides or [], balancer, agents or [])
+    rows = route_rows(fleet, RouteFilter(namespace, cluster, host))
+    warnings = list(dict.fromkeys(warning for served in fleet for warning in served.merged.warnings))
+    if output is _RoutesFormat.json:
+        print(json.dumps({"routes": rows, "warnings": warnings}, indent=2))
+        return
+    nothing = "No cluster publishes any route here. If one should, check kvPrefix and the address of Consul."
+    print_lines(route_lines(rows) if fleet else [(nothing, "")])
+    for warning in warnings:
+        print(plain(f"warning: {warning}"), file=sys.stderr)
+
+
+def drain(
+    stack: Stack = None,
+    overrides: Overrides = None,
+    timeout: _Timeout = 60,
+    strict: Annotated[
+        bool, Option("--strict", help="Exit 1 if a route that has no other cluster keeps going here.")
+    ] = False,
+) -> None:
+    """Take the stack's cluster out of traffic, and wait until the agents confirm it. Needs only Consul.
+
+    \b
+    Examples:
+      service-exporter drain --stack west
+      service-exporter drain --set clusterId=west --strict
+    """
+    result = drain_cluster(load_config(stack, overrides or []), timeout)
+    _print_result(result)
+    if strict and result.warnings:
+        raise ExporterError(f"the cluster still gets the traffic of {counted(len(result.warnings), 'object')}")
+
+
+def undrain(stack: Stack = None, overrides: Overrides = None, timeout: _Timeout = 60) -> None:
+    """Put a drained cluster back into traffic, and wait until the agents confirm it.
+
+    \b
+    Examples:
+      service-exporter undrain --stack west
+    """
+    _print_result(undrain_cluster(load_config(stack, overrides or []), timeout))
+
+
+def _print_result(result: Result) -> None:
+    for line in result.done:
+        print(plain(line))
+    for warning in result.warnings:
+        print(plain(f"warning: {warning}"), file=sys.stderr)
+    if result.failures:
+        raise ExporterError(*result.failures)
+
+
+def _published_fleet(
     stack: str | None, overrides: Sequence[str], balancer: str | None, agents: Sequence[str]
 ) -> list[Served]:
     config = _config(stack, overrides)
@@ -36,13 +182,13 @@ def published_fleet(
     return fleet
 
 
-def explain_url(
+def _explain_url(
     question: Question, request: Request, stack: str | None, balancer: str | None, agents: Sequence[str]
 ) -> list[Line]:
     """Consul knows nothing of an Ingress that is not served. So where no rule has the host, the clusters are read."""
     is_planned = request.manifests or request.overlay or request.overlay_base or request.offline
     runs = [request.run(stack)] if is_planned else []
-    fleet = _planned_fleet(runs[0], balancer) if runs else published_fleet(stack, request.overrides, balancer, agents)
+    fleet = _planned_fleet(runs[0], balancer) if runs else _published_fleet(stack, request.overrides, balancer, agents)
     configs = [run.config for run in runs] or _readable_stacks(request, stack)
     options = {config.settings.cluster_id: request.options(config.stack) for config in configs}
     lines = explain_traffic(question, fleet, options)

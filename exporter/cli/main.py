@@ -2,42 +2,62 @@
 
 import os
 import sys
+from importlib import import_module
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
-from exporter.cli import project, reading, running
 from exporter.errors import ExporterError
 from exporter.garbage import HARDLY_EVER, collect_as_usual, collect_less
 from exporter.model.findings import plain
 
+# Each command is the function of its name in a module of this folder.
+_COMMANDS = {
+    "plan": ("plan", "Show what `pulumi up` would change."),
+    "preview": ("project", "Show the plan, and Pulumi's preview of what differs."),
+    "explain": ("fleet", "Say where a request goes, or why an object is not served."),
+    "routes": ("fleet", "List what every cluster serves."),
+    "render": ("project", "Write the keys and the balancers' files as a tree for Git."),
+    "sync": ("sync", "Do what `pulumi up` would, for only what has changed."),
+    "watch": ("watch", "Publish each change of the cluster at once."),
+    "drain": ("fleet", "Take the stack's cluster out of traffic."),
+    "undrain": ("fleet", "Put a drained cluster back into traffic."),
+    "prune": ("sync", "List or remove this cluster's keys that nothing claims."),
+    "init": ("project", "Write a Pulumi project, or add a stack to one."),
+    "upgrade": ("project", "Pin a project to this version."),
+    "doctor": ("project", "Check what a first run needs."),
+    "stacks": ("project", "List the project's stacks."),
+    "agent": ("agent", "Serve one balancer on this host."),
+    "keygen": ("agent", "Make a balancer's pair of keys."),
+}
+
+
+class _Commands(TyperGroup):
+    """Loads only the command that runs, so that `plan` does not wait for Pulumi, nor the agent for the planner."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.commands = {name: TyperCommand(name, help=summary) for name, (_, summary) in _COMMANDS.items()}
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> tuple[str | None, Any, list[str]]:
+        name, _, rest = super().resolve_command(ctx, args)
+        if name is None:
+            return None, None, rest
+        alone = typer.Typer(add_completion=False, rich_markup_mode=None)
+        alone.command(name)(getattr(import_module(f"exporter.cli.{_COMMANDS[name][0]}"), name))
+        return name, typer.main.get_command(alone), rest
+
+
 app = typer.Typer(
     name="service-exporter",
+    cls=_Commands,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (
-    reading.plan,
-    reading.preview,
-    reading.explain,
-    reading.routes,
-    reading.render,
-    running.sync,
-    running.watch,
-    running.drain,
-    running.undrain,
-    running.prune,
-    project.init,
-    project.upgrade,
-    project.doctor,
-    project.stacks,
-    running.agent,
-    project.keygen,
-):
-    app.command()(command)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,4 +1,4 @@
-"""The commands for a project's files: `init`, `upgrade`, `doctor`, `stacks` and `keygen`."""
+"""The commands that work on a project's files: `init`, `upgrade`, `doctor`, `stacks`, `preview` and `render`."""
 
 import json
 import os
@@ -7,18 +7,38 @@ import sys
 from collections.abc import Iterator, Sequence
 from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
+from typer import Option
 
-from exporter.cli.options import Stack
+from exporter.cli.options import (
+    Manifests,
+    Namespace,
+    OverlayBases,
+    Overlays,
+    Overrides,
+    Stack,
+    only_stack,
+    stack_names,
+    this_command,
+    this_project,
+)
+from exporter.controller.preview import Proposal, run_preview
+from exporter.controller.shortcuts import suits_shortcuts
+from exporter.doctor import examine
 from exporter.errors import ExporterError
+from exporter.haproxy.rendering import RenderOptions
+from exporter.kube.snapshots import overlay_paths
 from exporter.model.findings import counted, plain
+from exporter.model.published import StackState
+from exporter.pipeline import read_and_plan
+from exporter.report.tree import open_tree, published_in, stale_files, tree_files, with_index, write_tree
+from exporter.scaffold.project import REWRITE_ADVICE, Initialized, InitRequest, initialise
+from exporter.scaffold.upgrade import Upgraded, UpgradeRequest, upgrade_project
+from exporter.stack_config import load_config
 
-if TYPE_CHECKING:
-    from exporter.scaffold.project import Initialized
-    from exporter.scaffold.upgrade import Upgraded
-    from exporter.stack_config import Project
+_MOST_FILES = 50
 
 
 class _CiSystem(Enum):
@@ -32,32 +52,32 @@ class _Purpose(Enum):
     WATCH = "watch"
 
 
-_CiOption = Annotated[list[_CiSystem] | None, typer.Option("--ci", help="The pipelines of this CI system only.")]
+_CiOption = Annotated[list[_CiSystem] | None, Option("--ci", help="The pipelines of this CI system only.")]
 
 
 def init(
     directory: Annotated[Path | None, typer.Argument(metavar="[DIR]", help="The project. Default: here.")] = None,
     stack: Annotated[
         str | None,
-        typer.Option("--stack", "-s", metavar="[ORG/]NAME", help="The stack to add. Default: its clusterId."),
+        Option("--stack", "-s", metavar="[ORG/]NAME", help="The stack to add. Default: its clusterId."),
     ] = None,
     overrides: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A setting of the stack, as YAML.")
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help="A setting of the stack, as YAML.")
     ] = None,
     deployment: Annotated[
         str | None,
-        typer.Option("--from-deployment", metavar="FILE", help="Copy a workload's KSE_ variables. - reads stdin."),
+        Option("--from-deployment", metavar="FILE", help="Copy a workload's KSE_ variables. - reads stdin."),
     ] = None,
     context: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The cluster's kubeconfig context. Default: the current one.")
+        str | None, Option(metavar="NAME", help="The cluster's kubeconfig context. Default: the current one.")
     ] = None,
     source: Annotated[
         str | None,
-        typer.Option(metavar="URL|WHEEL", help="Where the project gets service-exporter. Default: as installed."),
+        Option(metavar="URL|WHEEL", help="Where the project gets service-exporter. Default: as installed."),
     ] = None,
-    image: Annotated[str | None, typer.Option(metavar="NAME", help="The image that runs in the cluster.")] = None,
+    image: Annotated[str | None, Option(metavar="NAME", help="The image that runs in the cluster.")] = None,
     rewrite: Annotated[
-        bool, typer.Option("--rewrite", help="Replace the files of an existing stack that differ from its settings.")
+        bool, Option("--rewrite", help="Replace the files of an existing stack that differ from its settings.")
     ] = False,
     ci: _CiOption = None,
 ) -> None:
@@ -70,8 +90,6 @@ def init(
       service-exporter init --stack prod --rewrite
       kubectl get deployment kube-service-exporter -o yaml | service-exporter init --from-deployment -
     """
-    from exporter.scaffold.project import REWRITE_ADVICE, InitRequest, initialise
-
     outcome = initialise(
         InitRequest(directory, stack, overrides or [], deployment, context, source, image, rewrite, _ci_systems(ci))
     )
@@ -85,7 +103,7 @@ def _ci_systems(given: Sequence[_CiSystem] | None) -> list[str]:
     return [system.value for system in dict.fromkeys(given or ())]
 
 
-def _init_lines(outcome: "Initialized") -> Iterator[str]:
+def _init_lines(outcome: Initialized) -> Iterator[str]:
     yield f"Wrote in {outcome.directory}:" if outcome.written else f"The files of {outcome.stack} are up to date."
     yield from (f"  {name}" for name in outcome.written)
     if outcome.pinned_context:
@@ -116,12 +134,12 @@ def upgrade(
     directory: Annotated[Path | None, typer.Argument(metavar="[DIR]", help="The project. Default: here.")] = None,
     source: Annotated[
         str | None,
-        typer.Option(metavar="URL|WHEEL", help="Where the project gets service-exporter. Default: as installed."),
+        Option(metavar="URL|WHEEL", help="Where the project gets service-exporter. Default: as installed."),
     ] = None,
     rewrite: Annotated[
-        bool, typer.Option("--rewrite", help="Also replace the files that differ, and add the missing ones.")
+        bool, Option("--rewrite", help="Also replace the files that differ, and add the missing ones.")
     ] = False,
-    check: Annotated[bool, typer.Option("--check", help="Write nothing, and exit 2 if a pin would move.")] = False,
+    check: Annotated[bool, Option("--check", help="Write nothing, and exit 2 if a pin would move.")] = False,
     ci: _CiOption = None,
 ) -> None:
     """Pin a project that `init` wrote to this version, and name its files that differ from this version's.
@@ -131,15 +149,13 @@ def upgrade(
       service-exporter upgrade
       service-exporter upgrade my-fleet --rewrite
     """
-    from exporter.scaffold.upgrade import UpgradeRequest, upgrade_project
-
     outcome = upgrade_project(UpgradeRequest(directory, source, rewrite, check, _ci_systems(ci)))
     print("\n".join(map(plain, _upgrade_lines(outcome, rewrite and not check, check))))
     if check and (outcome.pinned or outcome.removed):
         raise typer.Exit(2)
 
 
-def _upgrade_lines(outcome: "Upgraded", rewritten: bool, check: bool) -> Iterator[str]:
+def _upgrade_lines(outcome: Upgraded, rewritten: bool, check: bool) -> Iterator[str]:
     if not outcome.pinned:
         yield f"The pins in {outcome.directory} are up to date."
     sections = {
@@ -161,7 +177,7 @@ def doctor(
     stack: Stack = None,
     purpose: Annotated[
         _Purpose | None,
-        typer.Option("--for", help="Whose permissions. Default: watch with a balancer, else up."),
+        Option("--for", help="Whose permissions. Default: watch with a balancer, else up."),
     ] = None,
 ) -> None:
     """Check what a first run needs, name the fix for whatever is missing, and exit 1 if something is. Only reads.
@@ -171,9 +187,6 @@ def doctor(
       service-exporter doctor --stack prod
       KUBECONFIG=preview.yaml service-exporter doctor --stack prod --for preview
     """
-    from exporter.doctor import examine
-    from exporter.stack_config import load_config
-
     project, missing = this_project(), 0
     for check in examine(project, load_config(stack or only_stack()), purpose.value if purpose else None):
         missing += bool(check.fix)
@@ -185,10 +198,10 @@ def doctor(
 
 
 def stacks(
-    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list of names.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print a JSON list of names.")] = False,
     inspected: Annotated[
         str | None,
-        typer.Option("--inspect", metavar="NAME", help="Print its name in Pulumi, and then full or targeted."),
+        Option("--inspect", metavar="NAME", help="Print its name in Pulumi, and then full or targeted."),
     ] = None,
 ) -> None:
     """List the project's stacks.
@@ -203,56 +216,76 @@ def stacks(
         return
     if as_json:
         raise ExporterError("--inspect prints two words about one stack; leave out --json")
-    from exporter.controller.shortcuts import suits_shortcuts
-
     project = this_project()
     print(project.full_name(inspected), "targeted" if suits_shortcuts(project, inspected) else "full")
 
 
-def this_project() -> "Project":
-    from exporter.stack_config import find_project
-
-    project = find_project(Path())
-    if project is None:
-        raise ExporterError("there is no Pulumi.yaml here or above; run this in a project, or make one with init")
-    return project
-
-
-def stack_names() -> list[str]:
-    project = this_project()
-    if not (names := project.stack_names()):
-        raise ExporterError(f"{project.stack_folder} holds no stack's config; add one with `service-exporter init`")
-    return names
-
-
-def only_stack() -> str:
-    names = stack_names()
-    if len(names) > 1:
-        raise ExporterError(f"pass --stack with one of {', '.join(names)}")
-    return names[0]
-
-
-def keygen(file: Annotated[Path, typer.Argument(help="Where to write the private key. It must not exist.")]) -> None:
-    """Write a balancer's private key to FILE, and print only its public key.
-
-    Give FILE to the balancer's agents with --private-key, and set the public key as the balancer's publicKey. Ingresses
-    are then served with the certificates of their TLS Secrets.
+def preview(
+    stack: Stack = None,
+    overlay: Overlays = None,
+    overlay_base: OverlayBases = None,
+    namespace: Namespace = "default",
+) -> None:
+    """Show the plan, and Pulumi's own preview of only the resources that differ. Writes nothing.
 
     \b
-    Example:
-      service-exporter keygen edge.key
+    Examples:
+      service-exporter preview --stack prod
+      service-exporter preview --stack prod --overlay k8s/ --overlay-base ../main/k8s/
     """
-    from exporter.sealing import generate_key
+    paths, base = (overlay or [], overlay_base or []) if overlay or overlay_base else overlay_paths(os.environ)
+    raise typer.Exit(run_preview(this_project(), stack or only_stack(), Proposal(paths, base, namespace)))
 
-    private, public = generate_key()
-    try:
-        descriptor = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-    except FileExistsError:
-        raise ExporterError(f"{file} already exists, and a key is never overwritten; name a new file") from None
-    try:
-        with open(descriptor, "w", encoding="ascii") as output:
-            output.write(private)
-    except OSError:
-        file.unlink()
-        raise
-    print(public)
+
+def render(
+    out: Annotated[Path, Option("--out", metavar="DIR", help="The folder of this stack's tree.")],
+    stack: Stack = None,
+    overrides: Overrides = None,
+    manifests: Manifests = None,
+    namespace: Namespace = "default",
+    offline: Annotated[bool, Option("--offline", help="Take the old tree, not Consul, as published.")] = False,
+    check: Annotated[bool, Option("--check", help="Write nothing, and exit 2 if the tree is stale.")] = False,
+    strict: Annotated[bool, Option("--strict", help="Exit 1 on error findings.")] = False,
+    templates: Annotated[Path | None, Option(metavar="DIR", help="HAProxy blocks, as for the agent.")] = None,
+    interface: Annotated[str | None, Option(help="The VRRP interface in keepalived.conf.")] = None,
+    router_id: Annotated[int, Option(min=1, max=255, help="The VRRP router id.")] = 51,
+    peers: Annotated[list[str] | None, Option("--peer", metavar="ADDRESS", help="A VRRP unicast peer.")] = None,
+    certificates: Annotated[Path | None, Option(metavar="DIR", help="Certificates to name, not copy.")] = None,
+    validate: Annotated[bool, Option(help="With --templates, have `haproxy -c` check the result.")] = True,
+) -> None:
+    """Write the Consul keys, balancer files and in-cluster manifests as a tree for Git.
+
+    \b
+    Examples:
+      service-exporter render --stack prod --out rendered/prod
+      service-exporter render --stack prod --out rendered/prod --offline --manifests k8s/ --check
+    """
+    config = load_config(stack, overrides or [], manifests=manifests or [])
+    if certificates and not os.path.isdir(certificates):
+        raise ExporterError(f"--certificates {certificates} is not a folder; correct the path")
+    tree = open_tree(out)
+    published = published_in(tree) if offline else None
+    # The tree remembers its clusterId and kvPrefix as a stack's outputs do.
+    state = StackState(config.stack_id, tree.identity or {}, rerun=this_command())
+    run = read_and_plan(config, stack=state, offline=published, namespace=namespace)
+    if stops := run.plan.blocked_by("stop"):
+        raise ExporterError(*(verdict.describe() for verdict in stops))
+    options = RenderOptions(templates, certificates, interface, router_id, tuple(peers or ()))
+    texts, warnings = tree_files(run, options, validate)
+    for line in [
+        *(f"{finding.severity}: {finding}" for finding in run.plan.findings),
+        *(f"warning: {text}" for text in warnings),
+    ]:
+        print(plain(line), file=sys.stderr)
+
+    files = with_index(texts, config.settings)
+    actions = stale_files(tree, files)
+    if actions and not check:
+        write_tree(tree, files, actions)
+    for name, action in list(actions.items())[:_MOST_FILES]:
+        print(f"{action:6}  {plain(name)}")
+    outcome = f"{counted(len(actions), 'file')} {'stale' if check else 'changed'}" if actions else "up to date"
+    print(f"{out}: {outcome}.")
+    if holds := run.plan.blocked_by("hold"):
+        raise ExporterError(*(verdict.describe() for verdict in holds))
+    raise typer.Exit(1 if strict and run.plan.errors else 2 if check and actions else 0)

@@ -10,6 +10,7 @@ from exporter.consul.transactions import Outdated, Write, commit, deregister
 from exporter.errors import ExporterError
 from exporter.frozen import frozen
 from exporter.kube.snapshots import connect
+from exporter.kube.status_writer import write_statuses
 from exporter.model.keys import (
     belongs_to_cluster,
     is_service_key,
@@ -177,8 +178,6 @@ def remove(pruning: Pruning, config: Config) -> list[str]:
         except Outdated:
             changed.append(stored.key)
     if pruning.statuses:
-        from exporter.kube.status_writer import write_statuses  # The client is slow to import.
-
         write_statuses(connect(config), [StatusChange(subject.owner, subject.uid) for subject in pruning.statuses])
     return changed
 

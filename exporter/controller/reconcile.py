@@ -6,7 +6,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from exporter.consul.client import ConsulClient
 from exporter.consul.transactions import Outdated, is_beyond_the_engine, make_deletions
@@ -17,6 +16,8 @@ from exporter.controller.write_through import KeyWriter, due_changes
 from exporter.declare.state import State
 from exporter.errors import ExporterError
 from exporter.frozen import frozen
+from exporter.kube.api import KubeApi
+from exporter.kube.status_writer import write_statuses
 from exporter.model.findings import counted, deletions_text, plain
 from exporter.model.keys import marker_key, parse_key
 from exporter.model.kinds import KINDS
@@ -26,9 +27,6 @@ from exporter.model.resources import PROVIDERS, references
 from exporter.pipeline import Run
 from exporter.planner.result import Plan
 from exporter.stack_contents import STATUSES, WantedStatus, key_id, status_changes
-
-if TYPE_CHECKING:
-    from exporter.kube.api import KubeApi
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +97,7 @@ class Reconciler:
         leadership: Leadership,
         writer: KeyWriter | None,
         consul: Callable[[], ConsulClient],
-        cluster: Callable[[], "KubeApi"],
+        cluster: Callable[[], KubeApi],
         on_update: Callable[[float], None] = lambda _seconds: None,
     ) -> None:
         self._engine, self._leadership, self._writer = engine, leadership, writer
@@ -219,9 +217,7 @@ def deleted_names(plan: Plan) -> list[str]:
     return [change.key for change in (*plan.changes, *plan.instance_changes) if change.action == "delete"]
 
 
-def make_status_changes(api: "KubeApi", changes: Sequence[StatusChange]) -> None:
-    from exporter.kube.status_writer import write_statuses  # A run from manifests never loads the client.
-
+def make_status_changes(api: KubeApi, changes: Sequence[StatusChange]) -> None:
     if written := write_statuses(api, changes):
         cleared = sum(not change.after for change in written)
         log.info("Statuses: %d written, %d cleared.", len(written) - cleared, cleared)
@@ -283,7 +279,8 @@ def apply(engine: Engine, stack: StackChoice, survey: Survey, writer: KeyWriter 
         log.info("  %-6s  %s", step, plain(id.name))
     if len(steps) > MOST_LINES:
         log.info("  and %d more", len(steps) - MOST_LINES)
-    from exporter.controller.update import run_update  # A run with nothing to do never loads the SDK.
+    # Here, so that a run with nothing to do never loads the SDK.
+    from exporter.controller.update import run_update  # noqa: PLC0415
 
     with writer.lending() if writer else contextlib.nullcontext() as loan:
         run_update(engine, stack, survey.plan, work, survey.state, loan)

@@ -10,6 +10,7 @@ from exporter.consul.client import ConsulClient
 from exporter.controller.engine import UpdateFailed
 from exporter.declare.state import Recorded, State, contents_to_declare, fingerprint, our_outputs, plugin_version
 from exporter.frozen import frozen
+from exporter.kube.api import Place
 from exporter.kube.snapshots import connect
 from exporter.model.findings import Finding
 from exporter.model.keys import marker_key, node_in_catalog
@@ -174,8 +175,6 @@ def _revisions(config: Config, state: State) -> dict[str, tuple[Any, Any]]:
     }
     if not ours:
         return {}
-    from exporter.kube.api import Place
-
     api = connect(config)
     return {name: revision(api.get(Place("DaemonSet", *recorded.id.split("/")))) for name, recorded in ours.items()}
 

@@ -31,8 +31,8 @@ class RetirementProvider(dynamic.ResourceProvider):
 
     def delete(self, _id: str, props: Properties) -> None:
         # These are slow to import, and every update loads this module.
-        from exporter.consul.client import ConsulClient, resolve_consul
-        from exporter.consul.retirement import begin_destroy
+        from exporter.consul.client import ConsulClient, resolve_consul  # noqa: PLC0415
+        from exporter.consul.retirement import begin_destroy  # noqa: PLC0415
 
         client = ConsulClient(resolve_consul(json.loads(props["consul"]), os.environ))
         begin_destroy(client, props["kvPrefix"], props["clusterId"])

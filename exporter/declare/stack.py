@@ -10,6 +10,7 @@ import pulumi
 from exporter.declare import sdk
 from exporter.declare.retirement import Retirement
 from exporter.declare.state import fingerprint, plugin_version
+from exporter.declare.status import StackStatuses
 from exporter.model.findings import Finding
 from exporter.model.resources import PROVIDERS, OutputOf, Resource, ResourceId, references, substituted
 from exporter.stack_contents import RETIREMENT, STATUSES, StackContents
@@ -138,8 +139,6 @@ class Declaration:
 
 def register(resource: Resource, inputs: dict[str, Any], options: pulumi.ResourceOptions) -> pulumi.CustomResource:
     if resource.id == STATUSES:
-        from exporter.declare.status import StackStatuses  # Its imports are slow, and many stacks have no status.
-
         return StackStatuses(resource.name, inputs, options)
     if resource.id == RETIREMENT:
         return Retirement(resource.name, inputs, options)

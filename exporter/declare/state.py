@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from exporter.errors import ExporterError
 from exporter.frozen import frozen
+from exporter.kube.for_provider import provider_kubeconfig
 from exporter.model.keys import cluster_owner, owner_flags, resource_name
 from exporter.model.published import STACK_IDENTITY, StackState
 from exporter.model.resources import OutputOf, RecordedOutputs, Resource, ResourceId, substituted
@@ -208,8 +209,6 @@ def contents_to_declare(
     """Raises if a target's SDK is missing."""
     kube = config.kube
     if kube.kubeconfig and plan.settings.in_cluster_balancers:
-        from exporter.kube.for_provider import provider_kubeconfig  # Few stacks need the readers of kubeconfigs.
-
         kube = replace(kube, kubeconfig=provider_kubeconfig(kube, config.directory))
     contents = stack_contents(plan, config, kube, recorded, watched=watched)
     for resource in {resource.package: resource for resource in contents.resources if resource.balancer}.values():

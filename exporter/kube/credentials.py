@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+import certifi
 import urllib3
 
 from exporter.errors import ExporterError
@@ -102,8 +103,8 @@ def _impersonation(user: UserEntry) -> tuple[tuple[str, str], ...]:
 
 
 def _from_service_account() -> ClusterAccess:
-    from kubernetes.client import Configuration
-    from kubernetes.config import ConfigException, load_incluster_config
+    from kubernetes.client import Configuration  # noqa: PLC0415
+    from kubernetes.config import ConfigException, load_incluster_config  # noqa: PLC0415
 
     configuration = Configuration()
     try:
@@ -167,9 +168,8 @@ def _bearer(token: str, origin: str) -> str:
 
 
 def _auth_provider(context: KubeContext) -> Callable[[], str]:
-    import certifi
-    from kubernetes.client import Configuration
-    from kubernetes.config import load_kube_config_from_dict
+    from kubernetes.client import Configuration  # noqa: PLC0415
+    from kubernetes.config import load_kube_config_from_dict  # noqa: PLC0415
 
     provider = context.user.auth_provider or {}
     where = f"the kubeconfig {context.user_file}: its auth-provider {str(provider.get('name'))!r}"

@@ -1,16 +1,16 @@
-"""Reads a cluster, with or without a pull request's manifests laid over it.
-
-What speaks to the API server and what reads manifests are each imported on demand, since most runs need only one.
-"""
+"""Reads a cluster, with or without a pull request's manifests laid over it."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 from exporter.frozen import frozen
+from exporter.kube import live
+from exporter.kube.api import KubeApi
 from exporter.manifests.manifest import Manifest, with_mirrored_slices
+from exporter.manifests.overlay import apply_overlay
+from exporter.manifests.reader import read_manifests
 from exporter.model.kinds import decode
 from exporter.model.objects import Snapshot
 from exporter.model.published import Published
@@ -18,9 +18,6 @@ from exporter.model.settings import Settings
 from exporter.planner.needs import gateway_kinds, listed_kinds
 from exporter.sources.tls import takes_certificates
 from exporter.stack_config import Config
-
-if TYPE_CHECKING:
-    from exporter.kube.api import KubeApi
 
 
 @frozen
@@ -43,8 +40,6 @@ def read_overlay(
 ) -> Overlay | None:
     if not paths and not base:
         return None
-    from exporter.manifests.reader import read_manifests
-
     kinds = {kind for settings in stacks for kind in _manifest_kinds(settings)}
     labels = {settings.config_map_label for settings in stacks}
     read = partial(read_manifests, namespace=namespace, kinds=kinds, labels=labels)
@@ -53,17 +48,12 @@ def read_overlay(
     return Overlay(proposed, read(base, allow_empty=True, beside=proposed))
 
 
-def connect(config: Config) -> "KubeApi":
-    from exporter.kube.api import KubeApi
-
+def connect(config: Config) -> KubeApi:
     return KubeApi(config.kube, config.directory, config.settings.api_timeout_seconds)
 
 
 def read_files(config: Config, overlay: Overlay | None, namespace: str = "default") -> list[Snapshot]:
     """The cluster as it is, then, given an overlay, as it would be."""
-    from exporter.manifests.overlay import apply_overlay
-    from exporter.manifests.reader import read_manifests
-
     settings, kinds = config.settings, _manifest_kinds(config.settings)
     manifests = read_manifests(
         settings.manifests,
@@ -82,8 +72,6 @@ def read_files(config: Config, overlay: Overlay | None, namespace: str = "defaul
 
 def read_live(config: Config, overlay: Overlay | None, published: Callable[[], Published]) -> list[Snapshot]:
     """Like `read_files`. `published` is called only after the long lists, so Consul can be read meanwhile."""
-    from exporter.kube import live
-
     api, queries = connect(config), live.collections(config.settings)
     if overlay:
         listings = live.list_all(api, queries, lambda body: Manifest(body, "", 0))
@@ -109,8 +97,6 @@ def _manifest_kinds(settings: Settings) -> list[str]:
 def _versions(manifests: Sequence[Manifest], overlay: Overlay | None, settings: Settings) -> list[Sequence[Manifest]]:
     if not overlay:
         return [manifests]
-    from exporter.manifests.overlay import apply_overlay
-
     return [manifests, apply_overlay(manifests, overlay.proposed, overlay.base, [settings.config_map_label])]
 
 

@@ -58,9 +58,10 @@ def test_a_file_that_is_not_a_manifest_is_one_line(run, tmp_path):
     "arguments, unwanted",
     [
         ("--help", "pydantic yaml urllib3 rich jinja2 exporter.planner"),
+        ("sync --help", "pulumi kubernetes jinja2 rich exporter.agent"),
         (
             "plan --stack east --offline --manifests examples",
-            "kubernetes jinja2 cryptography rich exporter.agent exporter.kube.api",
+            "pulumi kubernetes jinja2 rich exporter.agent exporter.controller",
         ),
         ("agent --balancer edge --listen nowhere", "pulumi kubernetes rich exporter.planner exporter.sources"),
     ],

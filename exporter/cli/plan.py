@@ -1,22 +1,43 @@
-"""Plans for the read-only commands: one stack, or every stack of a project."""
+"""`plan`, for one stack or for every stack of a project."""
 
 import json
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import field, replace
+from enum import StrEnum
+from typing import Annotated
 
-from exporter.cli.project import stack_names
+import typer
+from typer import Option
+
+from exporter.cli.options import Manifests, Namespace, Offline, OverlayBases, Overlays, Overrides, Stack, stack_names
 from exporter.errors import ExporterError
 from exporter.frozen import frozen
+from exporter.kube.ingress_nginx import read_controllers
 from exporter.kube.snapshots import Overlay, overlay_paths, read_overlay
 from exporter.model.findings import plain
 from exporter.model.published import Published
 from exporter.pipeline import Run, read_and_plan
-from exporter.report.formats import exit_code, plan_json, print_fleet, print_lines, print_table, verdict_line
+from exporter.report.formats import (
+    exit_code,
+    plan_json,
+    plan_markdown,
+    print_fleet,
+    print_lines,
+    print_table,
+    verdict_line,
+)
+from exporter.report.migration import migration_json, migration_lines, migration_of
 from exporter.stack_config import Config, fleet_problems, load_config
 
 _PARALLEL_STACKS = 4
+
+
+class _PlanFormat(StrEnum):
+    table = "table"
+    markdown = "markdown"
+    json = "json"
 
 
 @frozen
@@ -61,11 +82,56 @@ class Request:
         return read_and_plan(config, overlay=overlay, offline=offline, namespace=self.namespace)
 
 
-def plan_migration(request: Request, stack: str | None, output: str, strict: bool, detailed: bool) -> int:
+def plan(
+    stack: Stack = None,
+    overrides: Overrides = None,
+    manifests: Manifests = None,
+    overlay: Overlays = None,
+    overlay_base: OverlayBases = None,
+    namespace: Namespace = "default",
+    offline: Offline = False,
+    output: Annotated[_PlanFormat, Option("--format", "-o", help="How to print it.")] = _PlanFormat.table,
+    strict: Annotated[bool, Option("--strict", help="Exit 1 on new errors, or on unapproved exposure.")] = False,
+    detailed: Annotated[bool, Option("--detailed-exitcode", help="Exit 2 if there are changes.")] = False,
+    every_stack: Annotated[bool, Option("--all", help="Plan every stack of the project.")] = False,
+    ingress_nginx: Annotated[
+        bool, Option("--ingress-nginx", help="Match that controller's settings, and count what moves unchanged.")
+    ] = False,
+) -> None:
+    """Show what `pulumi up` would change. Reads only, and needs no Pulumi CLI.
+
+    \b
+    Examples:
+      service-exporter plan --set clusterId=prod --offline
+      service-exporter plan --stack prod --overlay k8s/ --format markdown --strict
+      helm template web ./chart | service-exporter plan -s prod --overlay - -n shop
+      service-exporter plan --all
+    """
+    request = Request(overrides or [], manifests or [], overlay or [], overlay_base or [], namespace, offline)
+    if ingress_nginx:
+        if every_stack or overlay or overlay_base or output is _PlanFormat.markdown:
+            raise ExporterError("--ingress-nginx cannot be used with --all, an overlay or --format markdown")
+        raise typer.Exit(_plan_migration(request, stack, output, strict, detailed))
+    if every_stack:
+        if stack:
+            raise ExporterError("--all plans every stack; leave out --stack")
+        raise typer.Exit(_plan_all(request, output, strict, detailed))
+    run = request.run(stack)
+    _print_plan(run, output)
+    raise typer.Exit(exit_code(run, strict, detailed))
+
+
+def _print_plan(run: Run, output: _PlanFormat) -> None:
+    if output is _PlanFormat.json:
+        print(json.dumps(plan_json(run), indent=2))
+    elif output is _PlanFormat.markdown:
+        print(plan_markdown(run), end="")
+    else:
+        print_table(run)
+
+
+def _plan_migration(request: Request, stack: str | None, output: str, strict: bool, detailed: bool) -> int:
     """Plans with the settings that match the cluster's ingress-nginx. Returns the exit code."""
-    # These load the Kubernetes client, which a plan from files otherwise starts without.
-    from exporter.kube.ingress_nginx import read_controllers
-    from exporter.report.migration import migration_json, migration_lines, migration_of
 
     def run_with(overrides: list[str]) -> Run:
         return request.run_with(replace(request, overrides=[*request.overrides, *overrides]).config(stack), None)
@@ -86,7 +152,7 @@ def plan_migration(request: Request, stack: str | None, output: str, strict: boo
     return 1 if strict and migration.has_errors else exit_code(run, strict, detailed)
 
 
-def plan_all(request: Request, output: str, strict: bool, detailed: bool) -> int:
+def _plan_all(request: Request, output: str, strict: bool, detailed: bool) -> int:
     """Returns the exit code."""
     results: dict[str, Run | ExporterError] = {}
     configs: dict[str, Config] = {}
