@@ -15,7 +15,7 @@ from packaging.version import InvalidVersion, Version
 from exporter.consul.client import ConsulClient, ConsulDenied
 from exporter.consul.reading import read_agents
 from exporter.controller.engine import Engine, Supervision, read_state
-from exporter.controller.scratch import copy_of_config
+from exporter.controller.preview import copy_of_config
 from exporter.errors import ExporterError
 from exporter.frozen import frozen
 from exporter.kube.api import KubeApi, Place

@@ -17,10 +17,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from exporter.agent.haproxy_process import Haproxy, link_admin_socket, listeners_of, start_haproxy
-from exporter.agent.patching import Configuration, Contents
 from exporter.agent.runtime_api import (
     BACKENDS,
     CommandRefused,
+    Configuration,
+    Contents,
     ServerStates,
     View,
     ask,

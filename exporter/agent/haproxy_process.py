@@ -18,12 +18,13 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
-from exporter.agent.patching import Contents, Patcher
 from exporter.agent.programs import TIMEOUT_SECONDS, Adopted, Program, alerts_in, find_program
 from exporter.agent.runtime_api import (
     FRONTENDS,
     Command,
+    Contents,
     KnownBackend,
+    Patcher,
     ServerStates,
     View,
     ask,

@@ -14,10 +14,9 @@ from exporter.agent.host import HostPorts, unbindable
 from exporter.agent.last_good import LastGood, Rewind, Selection
 from exporter.agent.logins import KnownChecks
 from exporter.agent.nginx import UdpProxy
-from exporter.agent.patching import Configuration
 from exporter.agent.programs import Refusal, check_haproxy, check_keepalived
 from exporter.agent.runners import Runner, Supervisor
-from exporter.agent.runtime_api import Command, CommandRefused, open_session, served_health, server_rows
+from exporter.agent.runtime_api import Command, CommandRefused, Configuration, open_session, served_health, server_rows
 from exporter.agent.tls import TlsChoice, TlsChooser
 from exporter.consul.client import KeyValue
 from exporter.consul.reading import Reading

@@ -12,10 +12,9 @@ from typing import Protocol
 from exporter.agent.generations import Folder
 from exporter.agent.haproxies import MAX_OLD_PROCESSES, Haproxies
 from exporter.agent.inspection import RouteCounters
-from exporter.agent.patching import Configuration
 from exporter.agent.programs import Adopted, Program, complaints, find_program
 from exporter.agent.revocation import CLOSE_AFTER_SECONDS, Revoker
-from exporter.agent.runtime_api import ServerStates, View, serving_pid
+from exporter.agent.runtime_api import Configuration, ServerStates, View, serving_pid
 from exporter.errors import ExporterError
 from exporter.haproxy.sections import SERVER_STATE
 from exporter.haproxy.table import Socket

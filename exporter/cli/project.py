@@ -24,8 +24,7 @@ from exporter.cli.options import (
     this_command,
     this_project,
 )
-from exporter.controller.preview import Proposal, run_preview
-from exporter.controller.shortcuts import suits_shortcuts
+from exporter.controller.preview import Proposal, run_preview, suits_shortcuts
 from exporter.doctor import examine
 from exporter.errors import ExporterError
 from exporter.haproxy.rendering import RenderOptions

@@ -11,9 +11,23 @@ from itertools import chain
 
 from exporter.controller.informer import Informer
 from exporter.errors import ExporterError
-from exporter.kube import live
 from exporter.kube.api import ApiError, KubeApi, Place
-from exporter.kube.snapshots import connect, read_files, read_live
+from exporter.kube.snapshots import (
+    Named,
+    Query,
+    cluster_uid,
+    collections,
+    connect,
+    gateway_collections,
+    get_named,
+    has_our_class,
+    list_objects,
+    may_list,
+    pods_at,
+    read_files,
+    read_live,
+    unlisted_kinds,
+)
 from exporter.model.findings import Broken
 from exporter.model.kinds import SERVICE_NAME_LABEL
 from exporter.model.objects import (
@@ -236,11 +250,11 @@ class WatchedBackends:
         if strays != self._strays:
             # It goes on until the needs are worked out anew, so that no tenant can have every Pod listed at each edit.
             self._searches = (self._searches and self._strays is not None) or (
-                needs_all_pods(self._settings, strays, published) and live.may_list(self._connect(), _ALL_PODS[0])
+                needs_all_pods(self._settings, strays, published) and may_list(self._connect(), _ALL_PODS[0])
             )
             self._strays = strays
             (self._start if self._searches else self._stop)({_ALL_PODS})
-        for pod in live.pods_at(strays, self._read(_ALL_PODS, deadline)) if self._searches else ():
+        for pod in pods_at(strays, self._read(_ALL_PODS, deadline)) if self._searches else ():
             if isinstance(pod, Pod) and pod.namespace not in needed.slices:
                 pods[pod.owner] = pod
         return list(chain(*(state.objects for state in followed), pods.values())), self._searches
@@ -284,7 +298,7 @@ class WatchedBackends:
             return informer.store.take()[0]
         except ExporterError:
             self.is_polling = True
-            return live.list_objects(self._connect(), [_query(*key)])
+            return list_objects(self._connect(), [_query(*key)])
 
     def _start(self, keys: Collection[_Key]) -> None:
         for key in keys:
@@ -311,12 +325,12 @@ class PolledObjects:
         self.problem: str | None = None
         threading.Thread(target=self._poll, name="polled objects", daemon=True).start()
 
-    def take(self, owners: set[str]) -> tuple[live.Named, list[ClusterObject]]:
+    def take(self, owners: set[str]) -> tuple[Named, list[ClusterObject]]:
         """Those objects, and the ones among them that have changed since this was last called."""
         with self._lock:
             if owners != self._asked:
                 new = owners - self._asked
-                self._store(new, live.get_named(self._connect(), sorted(new)))
+                self._store(new, get_named(self._connect(), sorted(new)))
                 self._asked = frozenset(owners)
                 self._objects = {owner: subject for owner, subject in self._objects.items() if owner in owners}
                 self._forbidden &= owners
@@ -334,7 +348,7 @@ class PolledObjects:
         while not self._closed.wait(max(NAMED_POLL_SECONDS, len(self._asked) / NAMED_PER_SECOND)):
             generation, owners = self._generation, self._asked
             try:
-                answer = live.get_named(self._connect(), sorted(owners))
+                answer = get_named(self._connect(), sorted(owners))
             except Exception as error:  # whatever answered, this thread must go on
                 problem = str(error) if isinstance(error, ExporterError) else f"cannot poll the API server: {error!r}"
                 if not self.problem:
@@ -346,7 +360,7 @@ class PolledObjects:
                 if generation == self._generation and self._store(owners & self._asked, answer):
                     self._on_change()
 
-    def _store(self, owners: Collection[str], answer: live.Named) -> bool:
+    def _store(self, owners: Collection[str], answer: Named) -> bool:
         """Whether anything differs."""
         before = self._objects, self._forbidden
         read = {subject.owner: subject for subject in answer[0] if subject.owner in owners}
@@ -361,7 +375,7 @@ def _keys_of(namespace: str) -> tuple[_Key, _Key]:
     return (Place("EndpointSlice", namespace), (SERVICE_NAME_LABEL,)), (Place("Pod", namespace), ())
 
 
-def _query(place: Place, labels: tuple[str, ...]) -> live.Query:
+def _query(place: Place, labels: tuple[str, ...]) -> Query:
     return place, {"labelSelector": ",".join(labels)} if labels else {}
 
 
@@ -405,8 +419,8 @@ class ApiSource:
         self._api, self._connecting = connect(config), threading.Lock()
         self._refusals: set[Exception] = set()
         self._listed: list[Informer] = []
-        self._listed = [Informer(self.api, query, on_change).start() for query in live.collections(config.settings)]
-        self._listed += self._optional(live.gateway_collections(config.settings)[:1])
+        self._listed = [Informer(self.api, query, on_change).start() for query in collections(config.settings)]
+        self._listed += self._optional(gateway_collections(config.settings)[:1])
         self._always = len(self._listed)  # Those after them are watched while a GatewayClass is ours.
         self._backends = WatchedBackends(config.settings, self.api, on_change)
         self._polled = PolledObjects(self.api, on_change)
@@ -459,7 +473,7 @@ class ApiSource:
         uid = self._read_cluster_uid()
         refusals = self._refused_kinds()
         taken = [informer.store.take() for informer in self._listed]
-        unlisted = live.unlisted_kinds(refusals | self._refused_kinds())  # A store may have been emptied in between.
+        unlisted = unlisted_kinds(refusals | self._refused_kinds())  # A store may have been emptied in between.
         needed, self._needed = self._needed, None  # If a read fails, these changes must not be lost.
         if unlisted != self._unlisted:
             needed, self._unlisted = None, unlisted
@@ -506,7 +520,7 @@ class ApiSource:
         for informer in self._listed:
             informer.stop()
 
-    def _optional(self, queries: Iterable[live.Query]) -> list[Informer]:
+    def _optional(self, queries: Iterable[Query]) -> list[Informer]:
         return [Informer(self.api, query, self._on_change, is_optional=True).start() for query in queries]
 
     def _wait_until_listed(self, deadline: float) -> None:
@@ -515,18 +529,18 @@ class ApiSource:
 
     def _follow_classes(self, deadline: float) -> None:
         always, others = self._listed[: self._always], self._listed[self._always :]
-        if not (always[-1].kind == "GatewayClass" and live.has_our_class(always[-1].store.objects())):
+        if not (always[-1].kind == "GatewayClass" and has_our_class(always[-1].store.objects())):
             self._listed = always
             for informer in others:
                 informer.stop()
         elif not others:
-            self._listed = always + self._optional(live.gateway_collections(self._config.settings)[1:])
+            self._listed = always + self._optional(gateway_collections(self._config.settings)[1:])
             self._wait_until_listed(deadline)
 
     def _refused_kinds(self) -> dict[str, int]:
         return {informer.kind: status for informer in self._listed if (status := informer.refusal)}
 
-    def _follow(self, needed: Needed, changed: list[ClusterObject], published: Published | None) -> live.Named:
+    def _follow(self, needed: Needed, changed: list[ClusterObject], published: Published | None) -> Named:
         """`published` is given when `changed` is everything."""
         changed = needed.with_dependents(changed)
         needed.add_names(changed)
@@ -538,5 +552,5 @@ class ApiSource:
         """Anew after any list, since that may have been of another cluster."""
         lists = sum(informer.lists for informer in self._listed)
         if not self._cluster_uid or self._cluster_uid[0] != lists:
-            self._cluster_uid = lists, live.cluster_uid(self.api())
+            self._cluster_uid = lists, cluster_uid(self.api())
         return self._cluster_uid[1]

@@ -13,7 +13,7 @@ import urllib3
 from exporter.errors import ExporterError
 from exporter.http_clients import Backoff
 from exporter.kube.api import ApiError, Json, KubeApi, Listing
-from exporter.kube.live import NOT_LISTABLE, Query, to_object
+from exporter.kube.snapshots import NOT_LISTABLE, Query, to_object
 from exporter.model.objects import ClusterObject
 
 log = logging.getLogger(__name__)

@@ -3,33 +3,161 @@
 The engine is given a copy of just their part of the state, so it costs the same however large the stack is.
 """
 
+import ast
+import json
 import os
+import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
-from exporter.controller.engine import Engine, StackChoice, Supervision, read_export
-from exporter.controller.scratch import Excerpt, copy_of_config, excerpt_of, scratch_backend
-from exporter.controller.shortcuts import why_program_must_run
+import yaml
+
+from exporter.controller.engine import SECRET_SIGNATURE, Engine, StackChoice, Supervision, read_export, read_state
 from exporter.controller.work import Observed, may_have_drifted, observe, resources_to_preview, stale_consul_providers
 from exporter.declare import sdk
 from exporter.declare.program import declare_in_order
 from exporter.declare.stack import Declaration, picked
-from exporter.declare.state import State, contents_to_declare, id_in
+from exporter.declare.state import ROOT_TYPE, State, contents_to_declare, id_in
 from exporter.errors import ExporterError
 from exporter.frozen import frozen
 from exporter.kube.snapshots import read_overlay
-from exporter.manifests.files import read_stream
+from exporter.manifests.files import read_stream, read_text
 from exporter.model.findings import counted, plain
 from exporter.model.resources import PROVIDERS, Resource, ResourceId
 from exporter.pipeline import Run, read_and_plan
 from exporter.report.formats import print_table, strict_failure
 from exporter.stack_config import Config, Project, load_config, short_name
 from exporter.stack_contents import StackContents
+
+# Whether `preview` and `sync`, which never run the project's program, can stand in for Pulumi's own commands.
+
+
+# Up to here Pulumi's own commands take a few seconds more, and they also look for edits in a cloud.
+MOST_RESOURCES_IN_FULL = 300
+
+_OUR_PROGRAM = ast.dump(ast.parse("from exporter.declare.program import main\nmain()"))
+
+
+def why_program_must_run(project: Project, stack: str) -> str | None:
+    if project.imports_environments(stack):
+        return "the stack imports environments, whose settings only Pulumi can read"
+    if not _has_our_program(project):
+        return "the project has a program of its own, whose resources may differ"
+    return None
+
+
+def _has_our_program(project: Project) -> bool:
+    """Comments and a docstring aside. The state cannot tell, since a pull request may add the first such resource."""
+    try:
+        program = ast.parse((project.directory / "__main__.py").read_bytes())
+    except (OSError, SyntaxError, ValueError):
+        return False
+    if ast.get_docstring(program) is not None:
+        del program.body[0]
+    return not project.main and ast.dump(program) == _OUR_PROGRAM
+
+
+def suits_shortcuts(project: Project, stack: str) -> bool:
+    """Not if the state cannot be read: Pulumi's own command then says why."""
+    if why_program_must_run(project, stack):
+        return False
+    with suppress(ExporterError):
+        state = read_state(Engine(project.full_name(stack), project.directory, Supervision()))
+        return len(state.resources) > MOST_RESOURCES_IN_FULL
+    return False
+
+
+# Throwaway copies of a stack's config and of part of its state. Pulumi loads and walks the whole state even for one
+# `--target`, and may add a salt to the config file that it is given.
+
+
+Json = dict[str, Any]
+
+
+@contextmanager
+def copy_of_config(file: Path) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(shutil.copyfile(file, Path(folder, file.name)))
+
+
+@frozen
+class Excerpt:
+    """Some resources of a stack's state."""
+
+    project: Project
+    stack: str
+    exported: Mapping[str, Any]  # the whole state
+    resources: list[Json]
+
+    @property
+    def has_secrets(self) -> bool:
+        config = self.project.values(self.stack)
+        return SECRET_SIGNATURE in json.dumps(self.resources) or '"secure":' in json.dumps(config, default=str)
+
+    @property
+    def needs_its_backend(self) -> bool:
+        """Pulumi Cloud holds the key to a stack's secrets, unless the stack has a passphrase or a key of its own."""
+        return (
+            self.has_secrets and (self.exported["deployment"].get("secrets_providers") or {}).get("type") == "service"
+        )
+
+
+def excerpt_of(project: Project, stack: str, exported: Mapping[str, Any], urns: Collection[str]) -> Excerpt:
+    """`urns` must include whatever those resources refer to."""
+    resources = exported["deployment"]["resources"]
+    chosen = (resource for resource in resources if resource["urn"] in urns or resource["type"] == ROOT_TYPE)
+    return Excerpt(project, stack, exported, list(map(_without_idle_outputs, chosen)))
+
+
+def _without_idle_outputs(resource: Json) -> Json:
+    """No diff reads the stack's outputs, or the token that Consul's resources record as an empty secret."""
+    if resource["type"] == ROOT_TYPE:
+        return resource | {"outputs": {}}
+    if resource["type"].startswith("consul:") and "token" not in resource.get("inputs", {}):
+        outputs = {name: value for name, value in resource.get("outputs", {}).items() if name != "token"}
+        return resource | {"outputs": outputs}
+    return resource
+
+
+@contextmanager
+def scratch_backend(excerpt: Excerpt) -> Iterator[tuple[list[str], dict[str, str]]]:
+    """The arguments and variables with which Pulumi takes the excerpt for the whole stack. Secrets stay encrypted."""
+    name, exported = short_name(excerpt.stack), excerpt.exported
+    deployment = {"manifest": exported["deployment"]["manifest"], "resources": excerpt.resources}
+    with copy_of_config(excerpt.project.stack_file(name)) as config:
+        variables = {"PULUMI_BACKEND_URL": f"file://{config.parent}"}
+        if excerpt.has_secrets:
+            deployment["secrets_providers"] = exported["deployment"].get("secrets_providers")
+        else:
+            config.write_text(_without_secrets_provider(read_text(config)), encoding="utf-8")
+            variables["PULUMI_CONFIG_PASSPHRASE"] = "there is nothing to encrypt"
+        checkpoint = {"stack": f"organization/{excerpt.project.name}/{name}", "latest": deployment}
+        versioning = {key: exported[key] for key in ("version", "features") if key in exported}
+        root = config.parent / ".pulumi"
+        (folder := root / "stacks" / excerpt.project.name).mkdir(parents=True)
+        (root / "meta.yaml").write_text("version: 1\n")
+        (folder / f"{name}.json").write_text(json.dumps(versioning | {"checkpoint": checkpoint}))
+        yield [f"--config-file={config}"], variables
+
+
+def _without_secrets_provider(text: str) -> str:
+    """By nodes, so that every value stays as it was written."""
+    document = yaml.compose(text, yaml.SafeLoader)
+    if not isinstance(document, yaml.MappingNode):
+        return ""
+    document.value = [(key, value) for key, value in document.value if key.value == "config"]
+    return str(yaml.serialize(document, allow_unicode=True))
+
+
+# The preview itself.
+
 
 _DISPLAY = ("--diff", "--suppress-outputs", "--suppress-progress")
 

@@ -9,10 +9,9 @@ from typing import Literal
 from exporter.frozen import frozen
 from exporter.haproxy.backends import ClusterPart, Server, servers_for
 from exporter.haproxy.gateways import GatewayFrontend
+from exporter.haproxy.maps import answer_of, ordered_rule, rule_value
 from exporter.haproxy.merge import Merger
 from exporter.haproxy.reader import ClusterRoute, Reader
-from exporter.haproxy.rule_lists import ordered_rule
-from exporter.haproxy.shares import answer_of, rule_value
 from exporter.haproxy.table import Frontend, Merged, MergedRule, Socket
 from exporter.model.claims import socket_text
 from exporter.model.match import (

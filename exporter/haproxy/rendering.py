@@ -13,7 +13,7 @@ from exporter.haproxy.certificates import Certificates, find_certificates, seale
 from exporter.haproxy.filters import filter_lines
 from exporter.haproxy.gateways import GatewayFrontend
 from exporter.haproxy.logins import LoginNeeds, login_frontend, needs_of
-from exporter.haproxy.maps import only_backend
+from exporter.haproxy.maps import answer_of, only_backend
 from exporter.haproxy.memo import once_for_each, united
 from exporter.haproxy.merge import Merger
 from exporter.haproxy.reader import ClusterRoute, Documents, Reader
@@ -28,7 +28,6 @@ from exporter.haproxy.sections import (
     haproxy_maps,
     room_for,
 )
-from exporter.haproxy.shares import answer_of
 from exporter.haproxy.table import BackendIndex, Frontend, Merged, Socket
 from exporter.haproxy.templating import BlockFailed, Overrides, read_templates, render_template
 from exporter.haproxy.udp import UdpRoutes, ports_by_object

@@ -12,10 +12,9 @@ from exporter.haproxy.certificates import Certificates, KeyFiles, bind_words, na
 from exporter.haproxy.filters import log_format
 from exporter.haproxy.gateways import GatewayFrontend
 from exporter.haproxy.logins import LoginFrontend, limits_in
-from exporter.haproxy.maps import HEADERS, map_text, maps_of, only_backend
+from exporter.haproxy.maps import HEADERS, map_text, maps_of, needs_lua, only_backend
 from exporter.haproxy.memo import once_for_each, united
 from exporter.haproxy.reader import ClusterRoute
-from exporter.haproxy.rule_lists import needs_lua
 from exporter.haproxy.slots import StickyCounters, maxconn_and_limits
 from exporter.haproxy.table import Frontend
 from exporter.haproxy.templating import Block, BlockFailed, Overrides, render_template, template_text

@@ -7,8 +7,7 @@ import sys
 
 import pytest
 
-from exporter.controller import shortcuts
-from exporter.controller.scratch import excerpt_of
+from exporter.controller.preview import excerpt_of, suits_shortcuts, why_program_must_run
 from exporter.stack_config import find_project
 from tests.builders import PREFIX, config_map, ingress, key_of, load_balancer, node, service
 from tests.controller.helpers import EVERYTHING
@@ -146,16 +145,16 @@ def test_it_says_why_it_runs_the_whole_program_and_passes_the_overlay_on(project
     stack.cli("sync")
     for name, value in stack.env.items():
         monkeypatch.setenv(name, value)
-    assert not shortcuts.suits_shortcuts(find_project(project.dir), "prod")
-    monkeypatch.setattr(shortcuts, "MOST_RESOURCES_IN_FULL", 1)
-    assert shortcuts.suits_shortcuts(find_project(project.dir), "prod")
+    assert not suits_shortcuts(find_project(project.dir), "prod")
+    monkeypatch.setattr("exporter.controller.preview.MOST_RESOURCES_IN_FULL", 1)
+    assert suits_shortcuts(find_project(project.dir), "prod")
     broken = json.dumps(service("shop/web", 30001, {"load-balancer-listen-port": "eighty"}))
     strict = stack.cli("preview", "--overlay", "-", input=broken, env={"EXPORTER_STRICT": "true"}, check=False)
     assert strict.returncode == 1 and "eighty" in strict.stdout and "the preview is strict" in strict.stderr
 
     with (project.dir / "__main__.py").open("a") as program:
         program.write("import pulumi\npulumi.ComponentResource('own:index:Part', 'mine')\n")
-    assert not shortcuts.suits_shortcuts(find_project(project.dir), "prod")
+    assert not suits_shortcuts(find_project(project.dir), "prod")
     own = stack.cli("preview").stdout
     assert own.startswith(f"{FULL} the project has a program of its own")
     assert named(own) == {"own:index:Part::mine": "create"}
@@ -206,4 +205,4 @@ def test_only_the_generated_program_is_left_unrun(tmp_path, file, text, must_run
         {"__main__.py": OURS, "Pulumi.yaml": "name: fleet", "Pulumi.prod.yaml": ""} | {file: text}
     ).items():
         (tmp_path / name).write_bytes(content.encode())
-    assert bool(shortcuts.why_program_must_run(find_project(tmp_path), "prod")) == must_run
+    assert bool(why_program_must_run(find_project(tmp_path), "prod")) == must_run

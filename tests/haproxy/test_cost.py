@@ -9,10 +9,10 @@ import pytest
 
 from exporter.haproxy import merge, reader, sections
 from exporter.haproxy.certificates import Certificates
+from exporter.haproxy.maps import slots_for
 from exporter.haproxy.placement import Spares, ports_of
 from exporter.haproxy.reader import Reader
 from exporter.haproxy.rendering import Circumstances, Renderer, RenderOptions, render_balancer
-from exporter.haproxy.shares import slots_for
 from exporter.haproxy.templating import Overrides
 from exporter.model.codec import encode
 from exporter.model.features import client_lists

@@ -1,10 +1,8 @@
 """The code of each release, taken from this repository's history."""
 
-import io
 import json
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 from tests.sandbox.environment import ROOT
@@ -16,8 +14,8 @@ def unpack(commit, folder):
     """With the folder on PYTHONPATH, `import exporter` gives that commit's code."""
     archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True)
     assert archive.returncode == 0, f"this clone lacks commit {commit}; run `git fetch --unshallow`"
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder, filter="data")
+    folder.mkdir(parents=True, exist_ok=True)
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
     return folder
 
 

@@ -1,5 +1,5 @@
 -- What HAProxy's own rules cannot do for a Gateway or an Ingress. All that is a tenant's comes as data, from the maps.
--- model/match.py has the order of the rules, and haproxy/rule_lists.py the form of the entries.
+-- model/match.py has the order of the rules, and haproxy/maps.py the form of the entries.
 
 local paths = Map.new("paths.map", Map._beg)
 local lists = Map.new("conditions.map", Map._str)
@@ -222,7 +222,7 @@ core.register_action("find_rule", {"http-req"}, function(txn, door)
     end
 end, 1)
 
--- For an Ingress. The variable `result` names the lists of rule_lists.py, and becomes the rule that is met, if any.
+-- For an Ingress. The variable `result` names the lists of maps.py, and becomes the rule that is met, if any.
 core.register_action("choose", {"http-req"}, function(txn, result, path)
     local value = txn:get_var(result)
     txn:unset_var(result)
