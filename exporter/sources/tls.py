@@ -6,12 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import lru_cache
-from typing import NamedTuple
-
-from cryptography import x509
-from cryptography.exceptions import UnsupportedAlgorithm
-from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
-from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, load_pem_private_key
+from typing import TYPE_CHECKING, NamedTuple
 
 from exporter.frozen import frozen
 from exporter.model.codec import encode
@@ -27,6 +22,11 @@ from exporter.sealing import seal
 from exporter.sources.base import TlsEntry, is_secret_name
 
 # The certificates, keys and revocation lists that tenants give. Each is written anew, with nothing else.
+# `cryptography` is imported where it is used, since it is slow to load and many clusters give it nothing to read.
+# ruff: noqa: PLC0415
+
+if TYPE_CHECKING:
+    from cryptography import x509
 
 MAX_SECRET_BYTES = 64 * 1024
 RSA_BITS = range(2048, 8192 + 1)  # OpenSSL refuses a shorter key, and a longer one slows every handshake
@@ -56,6 +56,11 @@ class Authority:
 @lru_cache(maxsize=_CACHED_SECRETS)
 def read_tls_secret(chain_pem: bytes, key_pem: bytes) -> TlsSecret | str:
     """Its content, or what is wrong with it. `_is_sound` completes the check."""
+    from cryptography import x509
+    from cryptography.exceptions import UnsupportedAlgorithm
+    from cryptography.hazmat.primitives.asymmetric import ed25519
+    from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, load_pem_private_key
+
     malformed = (x509.InvalidVersion, x509.DuplicateExtension, x509.UnsupportedGeneralNameType)
     unreadable = (ValueError, UnsupportedAlgorithm, *malformed)
     if not (chain_pem and key_pem):
@@ -89,6 +94,8 @@ def read_tls_secret(chain_pem: bytes, key_pem: bytes) -> TlsSecret | str:
 @lru_cache(maxsize=_CACHED_SECRETS)
 def _is_sound(pair: KeyPair) -> bool:
     """Tests an RSA key's primes, which is too slow to repeat in every run for the keys that are already published."""
+    from cryptography.hazmat.primitives.serialization import load_pem_private_key
+
     try:
         load_pem_private_key(pair.key.encode(), password=None)
     except ValueError:
@@ -97,6 +104,8 @@ def _is_sound(pair: KeyPair) -> bool:
 
 
 def _is_servable(key: object) -> bool:
+    from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
+
     if isinstance(key, rsa.RSAPrivateKey):
         return key.key_size in RSA_BITS
     if isinstance(key, ec.EllipticCurvePrivateKey):
@@ -104,8 +113,10 @@ def _is_servable(key: object) -> bool:
     return isinstance(key, ed25519.Ed25519PrivateKey)
 
 
-def _names(leaf: x509.Certificate) -> frozenset[str]:
+def _names(leaf: "x509.Certificate") -> frozenset[str]:
     """The common name counts only in a certificate that lists no other."""
+    from cryptography import x509
+
     try:
         listed = leaf.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
         names = listed.get_values_for_type(x509.DNSName)
@@ -117,6 +128,9 @@ def _names(leaf: x509.Certificate) -> frozenset[str]:
 @lru_cache(maxsize=_CACHED_AUTHORITIES)
 def read_authority(bundle: bytes, revoked: bytes = b"") -> Authority | None:
     """None if either is unreadable. `revoked` is lists in PEM, or one in DER."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives.serialization import Encoding
+
     blocks = re.findall(rb"-----BEGIN X509 CRL-----[^-]*-----END X509 CRL-----", revoked)
     try:
         lists = [x509.load_pem_x509_crl(block) for block in blocks]

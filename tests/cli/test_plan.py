@@ -61,7 +61,7 @@ def test_a_file_that_is_not_a_manifest_is_one_line(run, tmp_path):
         ("sync --help", "pulumi kubernetes jinja2 rich exporter.agent"),
         (
             "plan --stack east --offline --manifests examples",
-            "pulumi kubernetes jinja2 rich exporter.agent exporter.controller",
+            "pulumi kubernetes jinja2 cryptography rich exporter.agent exporter.controller",
         ),
         ("agent --balancer edge --listen nowhere", "pulumi kubernetes rich exporter.planner exporter.sources"),
     ],
