@@ -1,6 +1,7 @@
-"""The commands about what a balancer serves for all its clusters: `explain`, `routes`, `drain` and `undrain`."""
+"""The commands about what the balancers serve: `explain`, `routes`, `render`, `drain` and `undrain`."""
 
 import json
+import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -22,6 +23,7 @@ from exporter.cli.options import (
     Overlays,
     Overrides,
     Stack,
+    this_command,
 )
 from exporter.cli.plan import Request
 from exporter.consul.client import ConsulClient
@@ -29,9 +31,11 @@ from exporter.controller.drain import Result
 from exporter.controller.drain import drain as drain_cluster
 from exporter.controller.drain import undrain as undrain_cluster
 from exporter.errors import ExporterError
+from exporter.haproxy.rendering import RenderOptions
 from exporter.model.findings import counted, plain
 from exporter.model.keys import balancer_prefix, belongs_to_cluster
-from exporter.pipeline import Run
+from exporter.model.published import StackState
+from exporter.pipeline import Run, read_and_plan
 from exporter.report.diagnosis import (
     Question,
     explain_traffic,
@@ -43,8 +47,10 @@ from exporter.report.diagnosis import (
 from exporter.report.explain import explain_object
 from exporter.report.formats import Line, print_lines
 from exporter.report.routes import RouteFilter, Served, route_lines, route_rows, served_balancers
+from exporter.report.tree import open_tree, published_in, stale_files, tree_files, with_index, write_tree
 from exporter.stack_config import Config, find_project, load_config
 
+_MOST_FILES = 50
 _Timeout = Annotated[int, Option(metavar="SECONDS", min=0, max=3600, help="How long to wait for the agents.")]
 
 
@@ -120,6 +126,60 @@ def routes(
     print_lines(route_lines(rows) if fleet else [(nothing, "")])
     for warning in warnings:
         print(plain(f"warning: {warning}"), file=sys.stderr)
+
+
+def render(
+    out: Annotated[Path, Option("--out", metavar="DIR", help="The folder of this stack's tree.")],
+    stack: Stack = None,
+    overrides: Overrides = None,
+    manifests: Manifests = None,
+    namespace: Namespace = "default",
+    offline: Annotated[bool, Option("--offline", help="Take the old tree, not Consul, as published.")] = False,
+    check: Annotated[bool, Option("--check", help="Write nothing, and exit 2 if the tree is stale.")] = False,
+    strict: Annotated[bool, Option("--strict", help="Exit 1 on error findings.")] = False,
+    templates: Annotated[Path | None, Option(metavar="DIR", help="HAProxy blocks, as for the agent.")] = None,
+    interface: Annotated[str | None, Option(help="The VRRP interface in keepalived.conf.")] = None,
+    router_id: Annotated[int, Option(min=1, max=255, help="The VRRP router id.")] = 51,
+    peers: Annotated[list[str] | None, Option("--peer", metavar="ADDRESS", help="A VRRP unicast peer.")] = None,
+    certificates: Annotated[Path | None, Option(metavar="DIR", help="Certificates to name, not copy.")] = None,
+    validate: Annotated[bool, Option(help="With --templates, have `haproxy -c` check the result.")] = True,
+) -> None:
+    """Write the Consul keys, balancer files and in-cluster manifests as a tree for Git.
+
+    \b
+    Examples:
+      service-exporter render --stack prod --out rendered/prod
+      service-exporter render --stack prod --out rendered/prod --offline --manifests k8s/ --check
+    """
+    config = load_config(stack, overrides or [], manifests=manifests or [])
+    if certificates and not os.path.isdir(certificates):
+        raise ExporterError(f"--certificates {certificates} is not a folder; correct the path")
+    tree = open_tree(out)
+    published = published_in(tree) if offline else None
+    # The tree remembers its clusterId and kvPrefix as a stack's outputs do.
+    state = StackState(config.stack_id, tree.identity or {}, rerun=this_command())
+    run = read_and_plan(config, stack=state, offline=published, namespace=namespace)
+    if stops := run.plan.blocked_by("stop"):
+        raise ExporterError(*(verdict.describe() for verdict in stops))
+    options = RenderOptions(templates, certificates, interface, router_id, tuple(peers or ()))
+    texts, warnings = tree_files(run, options, validate)
+    for line in [
+        *(f"{finding.severity}: {finding}" for finding in run.plan.findings),
+        *(f"warning: {text}" for text in warnings),
+    ]:
+        print(plain(line), file=sys.stderr)
+
+    files = with_index(texts, config.settings)
+    actions = stale_files(tree, files)
+    if actions and not check:
+        write_tree(tree, files, actions)
+    for name, action in list(actions.items())[:_MOST_FILES]:
+        print(f"{action:6}  {plain(name)}")
+    outcome = f"{counted(len(actions), 'file')} {'stale' if check else 'changed'}" if actions else "up to date"
+    print(f"{out}: {outcome}.")
+    if holds := run.plan.blocked_by("hold"):
+        raise ExporterError(*(verdict.describe() for verdict in holds))
+    raise typer.Exit(1 if strict and run.plan.errors else 2 if check and actions else 0)
 
 
 def drain(

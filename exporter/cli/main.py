@@ -19,7 +19,7 @@ _COMMANDS = {
     "preview": ("project", "Show the plan, and Pulumi's preview of what differs."),
     "explain": ("fleet", "Say where a request goes, or why an object is not served."),
     "routes": ("fleet", "List what every cluster serves."),
-    "render": ("project", "Write the keys and the balancers' files as a tree for Git."),
+    "render": ("fleet", "Write the keys and the balancers' files as a tree for Git."),
     "sync": ("sync", "Do what `pulumi up` would, for only what has changed."),
     "watch": ("watch", "Publish each change of the cluster at once."),
     "drain": ("fleet", "Take the stack's cluster out of traffic."),

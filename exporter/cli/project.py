@@ -1,4 +1,4 @@
-"""The commands that work on a project's files: `init`, `upgrade`, `doctor`, `stacks`, `preview` and `render`."""
+"""The commands that work on a project's files: `init`, `upgrade`, `doctor`, `stacks` and `preview`."""
 
 import json
 import os
@@ -13,31 +13,22 @@ import typer
 from typer import Option
 
 from exporter.cli.options import (
-    Manifests,
     Namespace,
     OverlayBases,
     Overlays,
-    Overrides,
     Stack,
     only_stack,
     stack_names,
-    this_command,
     this_project,
 )
 from exporter.controller.preview import Proposal, run_preview, suits_shortcuts
 from exporter.doctor import examine
 from exporter.errors import ExporterError
-from exporter.haproxy.rendering import RenderOptions
 from exporter.kube.snapshots import overlay_paths
 from exporter.model.findings import counted, plain
-from exporter.model.published import StackState
-from exporter.pipeline import read_and_plan
-from exporter.report.tree import open_tree, published_in, stale_files, tree_files, with_index, write_tree
 from exporter.scaffold.project import REWRITE_ADVICE, Initialized, InitRequest, initialise
 from exporter.scaffold.upgrade import Upgraded, UpgradeRequest, upgrade_project
 from exporter.stack_config import load_config
-
-_MOST_FILES = 50
 
 
 class _CiSystem(Enum):
@@ -234,57 +225,3 @@ def preview(
     """
     paths, base = (overlay or [], overlay_base or []) if overlay or overlay_base else overlay_paths(os.environ)
     raise typer.Exit(run_preview(this_project(), stack or only_stack(), Proposal(paths, base, namespace)))
-
-
-def render(
-    out: Annotated[Path, Option("--out", metavar="DIR", help="The folder of this stack's tree.")],
-    stack: Stack = None,
-    overrides: Overrides = None,
-    manifests: Manifests = None,
-    namespace: Namespace = "default",
-    offline: Annotated[bool, Option("--offline", help="Take the old tree, not Consul, as published.")] = False,
-    check: Annotated[bool, Option("--check", help="Write nothing, and exit 2 if the tree is stale.")] = False,
-    strict: Annotated[bool, Option("--strict", help="Exit 1 on error findings.")] = False,
-    templates: Annotated[Path | None, Option(metavar="DIR", help="HAProxy blocks, as for the agent.")] = None,
-    interface: Annotated[str | None, Option(help="The VRRP interface in keepalived.conf.")] = None,
-    router_id: Annotated[int, Option(min=1, max=255, help="The VRRP router id.")] = 51,
-    peers: Annotated[list[str] | None, Option("--peer", metavar="ADDRESS", help="A VRRP unicast peer.")] = None,
-    certificates: Annotated[Path | None, Option(metavar="DIR", help="Certificates to name, not copy.")] = None,
-    validate: Annotated[bool, Option(help="With --templates, have `haproxy -c` check the result.")] = True,
-) -> None:
-    """Write the Consul keys, balancer files and in-cluster manifests as a tree for Git.
-
-    \b
-    Examples:
-      service-exporter render --stack prod --out rendered/prod
-      service-exporter render --stack prod --out rendered/prod --offline --manifests k8s/ --check
-    """
-    config = load_config(stack, overrides or [], manifests=manifests or [])
-    if certificates and not os.path.isdir(certificates):
-        raise ExporterError(f"--certificates {certificates} is not a folder; correct the path")
-    tree = open_tree(out)
-    published = published_in(tree) if offline else None
-    # The tree remembers its clusterId and kvPrefix as a stack's outputs do.
-    state = StackState(config.stack_id, tree.identity or {}, rerun=this_command())
-    run = read_and_plan(config, stack=state, offline=published, namespace=namespace)
-    if stops := run.plan.blocked_by("stop"):
-        raise ExporterError(*(verdict.describe() for verdict in stops))
-    options = RenderOptions(templates, certificates, interface, router_id, tuple(peers or ()))
-    texts, warnings = tree_files(run, options, validate)
-    for line in [
-        *(f"{finding.severity}: {finding}" for finding in run.plan.findings),
-        *(f"warning: {text}" for text in warnings),
-    ]:
-        print(plain(line), file=sys.stderr)
-
-    files = with_index(texts, config.settings)
-    actions = stale_files(tree, files)
-    if actions and not check:
-        write_tree(tree, files, actions)
-    for name, action in list(actions.items())[:_MOST_FILES]:
-        print(f"{action:6}  {plain(name)}")
-    outcome = f"{counted(len(actions), 'file')} {'stale' if check else 'changed'}" if actions else "up to date"
-    print(f"{out}: {outcome}.")
-    if holds := run.plan.blocked_by("hold"):
-        raise ExporterError(*(verdict.describe() for verdict in holds))
-    raise typer.Exit(1 if strict and run.plan.errors else 2 if check and actions else 0)

@@ -17,7 +17,7 @@ from exporter.haproxy.memo import once_for_each, one_copy, united
 from exporter.haproxy.rendering import Rendered
 from exporter.haproxy.sections import ADMIN_SOCKET, BackendSection
 from exporter.haproxy.table import Frontend, Socket
-from exporter.haproxy.templating import SECTION, render_template
+from exporter.haproxy.templating import render_template
 
 Maps = Mapping[str, Mapping[str, str]]
 
@@ -32,6 +32,10 @@ _NOT_FOR_SPARES = re.compile(r"^\s*(stick-table|server|server-template|id)\s", r
 # The variables that a relay sends along with a request.
 _CARRIED = ("rule", "seed", "host", "scheme")
 _READS_FRONTEND = re.compile(r"\b(ssl_(fc|c_)|fc_|fe_|so_id|capture\.|var\((sess|req)\.)")
+_SECTION = re.compile(
+    r"\s*(global|defaults|frontend|backend|listen|peers|log-forward|resolvers|userlist|cache|ring|http-errors|mailers)"
+    r"(\s|$)"
+)
 
 
 class NeedsReload(Exception):
@@ -255,7 +259,7 @@ def _without_listeners(head: str) -> str:
     """The sockets that the operator's blocks add stay with the main process."""
     kept, listens = [], False
     for line in head.splitlines(keepends=True):
-        if section := SECTION.match(line):
+        if section := _SECTION.match(line):
             listens = section[1] in ("frontend", "listen", "peers", "log-forward")
         is_socket = re.match(r"\s*stats\s+socket\s", line) and f"unix@{ADMIN_SOCKET} " not in line
         if not listens and not is_socket:

@@ -95,6 +95,7 @@ def sections_of(
         watching=watching,
         sticky_counters=overrides.sticky_counters.with_one_for_limits() if limits.rate else overrides.sticky_counters,
         limits=limits,
+        has_common_rules=overrides.allows_common_rules,
         operator_lines=block.lines,
     )
     servers = servers_for(parts, limit) if tls else []
@@ -488,6 +489,7 @@ class Sections:
             global_lines=global_lines,
             maxconn=maxconn,
             limits=limits,
+            has_common_rules=self._overrides.allows_common_rules,
             defaults_lines=self._overrides.render("defaults", {}).lines,
         )
 

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Mapping, MutableMapping
 from functools import cache
-from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,10 +15,6 @@ from exporter.haproxy.words import format_word, word
 
 # HAProxy reads these as syntax however they are quoted.
 _SYNTAX = re.compile(r"[-!].*|[{}]|if|unless|or|\|\|", re.IGNORECASE)
-SECTION = re.compile(
-    r"\s*(global|defaults|frontend|backend|listen|peers|log-forward|resolvers|userlist|cache|ring|http-errors|mailers"
-    r"|fcgi-app|program|crt-store|traces|log-profile|acme)(\s|$)"
-)
 
 
 class UnsafeValue(ValueError):
@@ -70,7 +65,6 @@ _environment = _BuiltIn(
     auto_reload=False,
 )
 _environment.filters["word"] = word
-_environment.filters["before_any_section"] = lambda lines: takewhile(lambda line: not SECTION.match(line), lines)
 
 
 def render_template(template: str, /, **variables: Any) -> str:
@@ -149,6 +143,11 @@ class Overrides:
     @property
     def sticky_counters(self) -> StickyCounters:
         return counters_beside(self._tracked)
+
+    @property
+    def allows_common_rules(self) -> bool:
+        """In a second `defaults` section. The operator's block may start sections, so it cannot be repeated."""
+        return "defaults" not in self._files and self.sticky_counters.namespace is not None
 
     @property
     def sees_attributes(self) -> bool:

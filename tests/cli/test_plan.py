@@ -58,6 +58,7 @@ def test_a_file_that_is_not_a_manifest_is_one_line(run, tmp_path):
     "arguments, unwanted",
     [
         ("--help", "pydantic yaml urllib3 rich jinja2 exporter.planner"),
+        ("render --help", "pulumi kubernetes rich"),
         ("sync --help", "pulumi kubernetes jinja2 rich exporter.agent"),
         (
             "plan --stack east --offline --manifests examples",

@@ -2,6 +2,7 @@
 
 import json
 import random
+import socket
 import subprocess
 
 import pytest
@@ -63,19 +64,22 @@ def test_each_block_takes_effect(rig):
     ]
 
 
-def test_the_defaults_block_reaches_every_backend_and_may_end_with_a_section(rig):
-    port = free_port()
-    block = f"""{{% block defaults %}}
-    http-error status 503 content-type text/plain string resting
-    listen own
-    mode http
-    bind 127.0.0.1:{port}
-    http-request return status 200 content-type text/plain string own
-    {{% endblock %}}"""
-    routes = route("plain", None) | route("listed", None, source_ranges=("127.0.0.0/8",))
-    rig.haproxy(rig.cluster() | routes, templates=rig.templates(own=block))
-    assert [rig.get(host).text for host in ("plain.test", "listed.test")] == ["resting", "resting"]
-    assert fetch(("127.0.0.1", port)).text == "own"
+@pytest.mark.parametrize(
+    "block",
+    [
+        "timeout server 300ms",
+        "timeout server 300ms\n.if defined(PATH)\ncache own\ntotal-max-size 1\n.endif",
+        "defaults own\ntimeout connect 3s\ntimeout client 1m\ntimeout server 300ms",
+    ],
+)
+def test_the_defaults_block_reaches_every_backend_whatever_sections_it_starts(rig, block):
+    with socket.create_server((NODE, 0)) as silent:
+        port = silent.getsockname()[1]
+        routes = route("plain", port) | route("listed", port, source_ranges=("127.0.0.0/8",))
+        rig.haproxy(
+            rig.cluster() | routes, templates=rig.templates(own=f"{{% block defaults %}}{block}{{% endblock %}}")
+        )
+        assert [rig.get(host).status for host in ("plain.test", "listed.test")] == [504, 504]
 
 
 @pytest.mark.parametrize("counter", [0, 2])
