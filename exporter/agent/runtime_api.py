@@ -279,6 +279,7 @@ class Patcher:
     """Belongs to one HAProxy process, and remembers which of its servers are waiting to be deleted."""
 
     def __init__(self, head: str = "") -> None:
+        # `defaults plain-http` comes earlier, and repeats the built-in line.
         self._defaults = _DEFAULT_SERVER.findall(head.partition("\ndefaults\n")[2])
         self._retiring: dict[str, _Retiring] = {}  # by backend/server
         self._moved: dict[str, str] = {}  # the backend/server in HAProxy, where it is not that of the files

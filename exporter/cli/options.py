@@ -24,44 +24,28 @@ Stack = Annotated[
     str | None,
     Option("--stack", "-s", metavar="NAME", help="The stack whose config to use.", autocompletion=_complete_stack),
 ]
-
-
 Overrides = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="A setting, as YAML. With these, no stack is needed."),
 ]
-
-
 Manifests = Annotated[
     list[str] | None,
     Option("--manifests", metavar="PATH", help="Read this file or folder, or - for stdin, instead of the API."),
 ]
-
-
 Overlays = Annotated[
     list[str] | None,
     Option("--overlay", metavar="PATH", help="Lay these manifests, or - for stdin, over the cluster."),
 ]
-
-
 OverlayBases = Annotated[
     list[str] | None,
     Option("--overlay-base", metavar="PATH", help="The manifests before the change. What it removes is deleted."),
 ]
-
-
 Namespace = Annotated[
     str,
     Option("--namespace", "-n", envvar="EXPORTER_NAMESPACE", help="The namespace of manifests that name none."),
 ]
-
-
 Offline = Annotated[bool, Option("--offline", help="Do not read Consul: nothing counts as published.")]
-
-
 BalancerName = Annotated[str | None, Option("--balancer", metavar="NAME", help="Only this balancer.")]
-
-
 Agents = Annotated[
     list[str] | None,
     Option(

@@ -66,9 +66,7 @@ class Request:
         return [*words, "--offline"] if self.offline else words
 
     def read_overlay(self, *configs: Config) -> Overlay | None:
-        paths, base = (
-            (self.overlay, self.overlay_base) if self.overlay or self.overlay_base else overlay_paths(os.environ)
-        )
+        paths, base = chosen_overlay(self.overlay, self.overlay_base)
         if [*paths, *base, *self.manifests].count("-") > 1:
             raise ExporterError("standard input can be read only once; write the other manifests to a file")
         return read_overlay([config.settings for config in configs], paths, base, self.namespace)
@@ -80,6 +78,11 @@ class Request:
     def run_with(self, config: Config, overlay: Overlay | None) -> Run:
         offline = Published() if self.offline else None
         return read_and_plan(config, overlay=overlay, offline=offline, namespace=self.namespace)
+
+
+def chosen_overlay(paths: list[str], base: list[str]) -> tuple[list[str], list[str]]:
+    """Either option replaces both of the environment's variables."""
+    return (paths, base) if paths or base else overlay_paths(os.environ)
 
 
 def plan(

@@ -13,12 +13,6 @@ from exporter.model.findings import counted, plain
 from exporter.model.published import StackState
 from exporter.stack_config import load_config, with_overrides
 
-_WriteThrough = Annotated[
-    bool,
-    Option("--write-through", help="Write new and changed keys to Consul at once. Pulumi records them afterwards."),
-]
-
-
 # No live key can look unclaimed because of these.
 _HARMLESS = {
     f"exporter:{name}" for name in ("clusterId", "kvPrefix", "approve", "maxDeletePercent", "apiTimeoutSeconds")
@@ -33,7 +27,10 @@ def sync(
     metrics_file: Annotated[
         Path | None, Option(metavar="PATH", help="Write Prometheus metrics here, also when the run fails.")
     ] = None,
-    write_through: _WriteThrough = False,
+    write_through: Annotated[
+        bool,
+        Option("--write-through", help="Write new and changed keys to Consul at once. Pulumi records them afterwards."),
+    ] = False,
 ) -> None:
     """Do what `pulumi up` would, for only what has changed. With nothing to do, start no update.
 

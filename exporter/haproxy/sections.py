@@ -99,7 +99,8 @@ def sections_of(
         operator_lines=block.lines,
     )
     servers = servers_for(parts, limit) if tls else []
-    lines = _server_lines(servers, is_hashed(first))
+    hashed = is_hashed(first)
+    lines = _server_lines(servers, hashed)
     # The template does not write these, because there may be hundreds of thousands of them.
     text = head + "".join([f"    server {server} {words}\n" for server, words in lines.items()])
     counted = watching.counters and first.shareable
@@ -114,7 +115,7 @@ def sections_of(
             key=part.backend,
             mode=first.mode,
             head=head,
-            hashed=is_hashed(first),
+            hashed=hashed,
             counter=f"{user.route.object}|{user.cluster}" if counted else None,
             check_host=mapped_host,
             operator_lines=block.lines,
