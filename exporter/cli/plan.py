@@ -15,7 +15,7 @@ from exporter.cli.options import Manifests, Namespace, Offline, OverlayBases, Ov
 from exporter.errors import ExporterError
 from exporter.frozen import frozen
 from exporter.kube.ingress_nginx import read_controllers
-from exporter.kube.snapshots import Overlay, overlay_paths, read_overlay
+from exporter.kube.snapshots import Overlay, chosen_overlay, read_overlay
 from exporter.model.findings import plain
 from exporter.model.published import Published
 from exporter.pipeline import Run, read_and_plan
@@ -66,7 +66,7 @@ class Request:
         return [*words, "--offline"] if self.offline else words
 
     def read_overlay(self, *configs: Config) -> Overlay | None:
-        paths, base = chosen_overlay(self.overlay, self.overlay_base)
+        paths, base = chosen_overlay(self.overlay, self.overlay_base, os.environ)
         if [*paths, *base, *self.manifests].count("-") > 1:
             raise ExporterError("standard input can be read only once; write the other manifests to a file")
         return read_overlay([config.settings for config in configs], paths, base, self.namespace)
@@ -78,11 +78,6 @@ class Request:
     def run_with(self, config: Config, overlay: Overlay | None) -> Run:
         offline = Published() if self.offline else None
         return read_and_plan(config, overlay=overlay, offline=offline, namespace=self.namespace)
-
-
-def chosen_overlay(paths: list[str], base: list[str]) -> tuple[list[str], list[str]]:
-    """Either option replaces both of the environment's variables."""
-    return (paths, base) if paths or base else overlay_paths(os.environ)
 
 
 def plan(

@@ -21,10 +21,10 @@ from exporter.cli.options import (
     stack_names,
     this_project,
 )
-from exporter.cli.plan import chosen_overlay
 from exporter.controller.preview import Proposal, run_preview, suits_shortcuts
 from exporter.doctor import examine
 from exporter.errors import ExporterError
+from exporter.kube.snapshots import chosen_overlay
 from exporter.model.findings import counted, plain
 from exporter.scaffold.project import REWRITE_ADVICE, Initialized, InitRequest, initialise
 from exporter.scaffold.upgrade import Upgraded, UpgradeRequest, upgrade_project
@@ -223,5 +223,5 @@ def preview(
       service-exporter preview --stack prod
       service-exporter preview --stack prod --overlay k8s/ --overlay-base ../main/k8s/
     """
-    paths, base = chosen_overlay(overlay or [], overlay_base or [])
+    paths, base = chosen_overlay(overlay or [], overlay_base or [], os.environ)
     raise typer.Exit(run_preview(this_project(), stack or only_stack(), Proposal(paths, base, namespace)))

@@ -48,6 +48,11 @@ def overlay_paths(environ: Mapping[str, str]) -> tuple[list[str], list[str]]:
     return paths, base
 
 
+def chosen_overlay(paths: list[str], base: list[str], environ: Mapping[str, str]) -> tuple[list[str], list[str]]:
+    """Either of a command's options replaces both of the environment's variables."""
+    return (paths, base) if paths or base else overlay_paths(environ)
+
+
 def read_overlay(
     stacks: Sequence[Settings], paths: Sequence[str], base: Sequence[str], namespace: str
 ) -> Overlay | None:
